@@ -1,0 +1,132 @@
+"""Mixtures for deep clustering: fresh ones from single speakers, or ready ones; and the network's view of them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from .. import audio
+from ..errors import InputError
+from ..features import power, stft
+from .cache import Clips, cached, read_sound, voice
+from .corpus import Corpus, Utterance
+
+HEADROOM = 1.25  # single speakers are cached at this multiple of the rate, so that slowed speech still fills the band
+LEVEL_RMS = 0.05
+
+
+@dataclass(frozen=True)
+class Spectra:
+    rate: int = 8000
+    n_fft: int = 256
+    hop: int = 64
+    normalise: bool = False  # make the features independent of level, and floor them 60 dB down
+
+    def stft(self, wave: Tensor) -> Tensor:
+        return stft(wave, self.n_fft, self.hop)
+
+    def features(self, magnitude: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """(..., T, F) magnitudes, zero past `lengths`, as the network takes them."""
+        if not self.normalise:
+            return magnitude.clamp(min=torch.finfo(torch.float32).eps).log()
+        mean_power = magnitude.square().mean(-1).sum(-1) / (magnitude.shape[-2] if lengths is None else lengths)
+        return (magnitude * (mean_power + 1e-20).rsqrt()[..., None, None] + 1e-3).log()
+
+
+def bin_weights(magnitude: Tensor, loss: str) -> Tensor:
+    """How much each bin counts: 1 within 40 dB of the loudest for the classic loss, or else its magnitude."""
+    return (magnitude > magnitude.amax((-2, -1), keepdim=True) / 100).float() if loss == "classic" else magnitude
+
+
+def load(corpus: Corpus, rate: int, folder: Path | None = None) -> Clips:
+    """Clips of one column, or for ready mixtures the mixture and then each source."""
+    counts = {len(u.sources) for u in corpus.utterances}
+    if len(counts) > 1:
+        raise InputError(f"{corpus.root}: holds recordings with {sorted(counts)} sources; give a folder of one kind")
+
+    def compute(u: Utterance) -> np.ndarray:
+        if not u.sources:
+            wave = read_sound(u, round(rate * HEADROOM), min_seconds=0.25)
+            return wave / wave.std()
+        waves = [
+            read_sound(u, rate, 0.25),
+            *(audio.read(path, rate, start_s=u.start_s, end_s=u.end_s)[0] for path in u.sources),
+        ]
+        if np.ptp([len(wave) for wave in waves]) > rate // 100:
+            raise InputError(f"{u.path}: its sources differ from it in length")
+        return np.stack([wave[: min(map(len, waves))] for wave in waves], 1) / max(1, np.abs(waves[0]).max())
+
+    return cached(corpus, compute, dict(task="dcnet", rate=rate), rate * (HEADROOM if counts == {0} else 1), folder)
+
+
+class Mixtures:
+    """A batch is the mixtures' magnitudes (B, T, F), each bin's loudest source, and frame counts (None if all are T).
+
+    Fresh mixtures join different speakers within 5 dB of each other, each at a speed of up to e^±`speed_range`.
+    """
+
+    def __init__(
+        self,
+        clips: Clips,
+        spectra: Spectra,
+        n_speakers: int,
+        batch_size: int,
+        seconds: float,
+        speed_range: float = 0.0,
+        n_batches: int | None = None,
+    ) -> None:
+        self.clips, self.spectra, self.n_speakers, self.batch_size = clips, spectra, n_speakers, batch_size
+        self.samples, self.speed_range = max(int(seconds * spectra.rate) // 512, 1) * 512, speed_range
+        self.ready, self.voices = bool(clips.utterances[0].sources), list(clips.groups(voice).values())
+        if not self.ready and len(self.voices) < n_speakers:
+            raise InputError(
+                f"{clips.utterances[0].path.parent}: {len(self.voices)} speakers cannot make mixtures of {n_speakers}; give a folder for each speaker"
+            )
+        count = len(clips) if self.ready else clips.lengths.sum() / HEADROOM / self.samples / n_speakers
+        self.n_batches = n_batches or int(np.ceil(count / batch_size))
+
+    def __len__(self) -> int:
+        return self.n_batches
+
+    def _source(self, indices: list[int], rng: np.random.Generator) -> Tensor:
+        wave = self.clips[indices[rng.integers(len(indices))]][:, 0]
+        needed = round(self.samples * HEADROOM * np.exp(rng.uniform(-1, 1) * self.speed_range) / 128) * 128
+        crop = torch.tensor(wave[rng.integers(max(len(wave) - needed, 0) + 1) :][:needed]).float()
+        crop = torch.fft.irfft(torch.fft.rfft(crop, needed), self.samples)  # band-limited resampling
+        return crop.roll(int(rng.integers(self.samples)) * (len(wave) < needed)) * (
+            LEVEL_RMS * 10 ** (rng.uniform(-2.5, 2.5) / 20) / (crop.std() + 0.05)
+        )
+
+    def waves(self, index: int, rng: np.random.Generator, epoch: int = 0) -> list[Tensor]:
+        """For each item (1 + speakers, samples): the mixture, then its sources."""
+        if self.ready:
+            members = np.random.default_rng(epoch).permutation(len(self.clips))[index * self.batch_size :][
+                : self.batch_size
+            ]
+            whole = [self.clips[member] for member in members]
+            return [
+                torch.tensor(w[rng.integers(max(len(w) - self.samples, 0) + 1) :][: self.samples]).float().T
+                for w in whole
+            ]
+        chosen = (rng.choice(len(self.voices), self.n_speakers, replace=False) for _ in range(self.batch_size))
+        sources = [torch.stack([self._source(self.voices[v], rng) for v in voices]) for voices in chosen]
+        return [torch.cat([item.sum(0, keepdim=True), item]) for item in sources]
+
+    def batch(
+        self, index: int, epoch: int, progress: float, rng: np.random.Generator
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        return self.analyse(self.waves(index, rng, epoch))
+
+    def analyse(self, waves: list[Tensor]) -> tuple[Tensor, Tensor, Tensor | None]:
+        powers = pad_sequence(
+            [power(self.spectra.stft(wave)).transpose(0, 1) for wave in waves], True
+        )  # (B, T, 1 + K, F)
+        lengths = torch.tensor([wave.shape[1] // self.spectra.hop + 1 for wave in waves])
+        return (
+            powers[:, :, 0].sqrt(),
+            powers[:, :, 1:].max(2).indices,
+            lengths if lengths.min() < lengths.max() else None,
+        )

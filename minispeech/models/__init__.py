@@ -1,0 +1,1 @@
+"""One file a model. Each imports only torch and the standard library, so it copies out alone."""

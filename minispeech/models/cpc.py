@@ -1,0 +1,175 @@
+"""VQ-CPC: discrete speech units from contrastive predictive coding.
+
+van Niekerk, Nortje and Kamper 2020, "Vector-quantized neural networks for acoustic unit discovery in the
+ZeroSpeech 2020 challenge". Departures: codes start from data and dead ones are revived; the codebook's averages
+are summed over ranks; `spherical` puts vectors on a sphere; with `n_negatives=0` every frame of the speaker is a
+negative.
+
+Axes: B crops (those of one speaker adjacent), T frames at 50 a second, D code width, K prediction steps.
+
+>>> encoder, criterion = Encoder(channels=64), CPCLoss()
+>>> z, c, vq_loss, perplexity = encoder(torch.randn(6, 80, 64))
+>>> cpc_loss, accuracy = criterion(z, c, n_speakers=2)
+>>> (cpc_loss + vq_loss).backward()
+>>> z, c, units = encoder.eval().encode(torch.randn(1, 80, 100))
+>>> tuple(units.shape), tuple(accuracy.shape)
+((1, 50), (6,))
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+__all__ = ["PRESETS", "CPCLoss", "Encoder", "Quantizer"]
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "small": dict(channels=192, layers=3, c_dim=128, decay=0.98, spherical=True),
+    "paper": {},
+}
+
+
+def perplexity(counts: Tensor) -> Tensor:
+    """How many equally used codes would give the same entropy."""
+    return torch.special.entr(counts / counts.sum()).sum().exp()
+
+
+class Quantizer(nn.Module):
+    """Nearest codes, kept at the moving average of their inputs."""
+
+    embedding: Tensor
+    ema_count: Tensor
+    ema_weight: Tensor
+
+    def __init__(self, n_codes: int = 512, dim: int = 64, decay: float = 0.999, revive: bool = True) -> None:
+        super().__init__()
+        self.decay, self.revive = decay, revive
+        self.register_buffer("embedding", torch.empty(n_codes, dim).uniform_(-1 / 512, 1 / 512))
+        self.register_buffer("ema_count", torch.zeros(n_codes))
+        self.register_buffer("ema_weight", self.embedding.clone())
+
+    def nearest(self, x: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, enabled=False):  # half precision cannot tell near codes apart
+            distances = torch.addmm(
+                self.embedding.square().sum(1), x.detach().flatten(0, -2).float(), self.embedding.T, alpha=-2
+            )
+        return distances.min(1).indices.view(x.shape[:-1])
+
+    def in_use(self) -> Tensor:
+        """How many codes have lately had a tenth of the mean use, or more."""
+        return (self.ema_count > 0.1 * self.ema_count.mean()).sum()
+
+    def _revive(self, rows: Tensor) -> None:
+        """Move each code with under 3% of the mean use onto a random input. At first, that is all of them."""
+        picks = rows[torch.randint(len(rows), self.ema_count.shape, device=rows.device)]
+        if dist.is_available() and dist.is_initialized():
+            dist.broadcast(picks, 0)
+        typical = self.ema_count.mean()
+        dead, fresh_count = self.ema_count <= 0.03 * typical, torch.where(typical > 0, 0.5 * typical, 1.0)
+        self.ema_count.copy_(torch.where(dead, fresh_count, self.ema_count))
+        self.ema_weight.copy_(torch.where(dead[:, None], fresh_count * picks, self.ema_weight))
+        self.embedding.copy_(torch.where(dead[:, None], picks, self.embedding))
+
+    def _average(self, totals: Tensor) -> None:
+        if dist.is_available() and dist.is_initialized():
+            dist.all_reduce(totals)
+        self.ema_weight.lerp_(totals[:, :-1], 1 - self.decay)
+        n = self.ema_count.lerp_(totals[:, -1], 1 - self.decay).sum()
+        self.ema_count.add_(1e-5).mul_(n / (n + 1e-5 * len(totals)))  # no count is ever zero
+        self.embedding.copy_(self.ema_weight / self.ema_count[:, None])
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """(..., D) -> the codes with straight-through gradients, the commitment loss, and the perplexity."""
+        rows = x.detach().flatten(0, -2)
+        if self.training and self.revive:
+            self._revive(rows)
+        units = self.nearest(rows)
+        codes = self.embedding[units].view_as(x)
+        totals = rows.new_zeros(len(self.embedding), rows.shape[1] + 1).index_add_(
+            0, units, F.pad(rows, (0, 1), value=1)
+        )
+        if self.training:
+            self._average(totals)  # each code's summed inputs and, last, their count
+        return x + (codes - x).detach(), 0.25 * F.mse_loss(x, codes), perplexity(totals[:, -1])
+
+
+class Encoder(nn.Module):
+    """The defaults are the paper's sizes."""
+
+    def __init__(
+        self,
+        n_mels: int = 80,
+        channels: int = 512,
+        n_codes: int = 512,
+        z_dim: int = 64,
+        c_dim: int = 256,
+        layers: int = 4,
+        decay: float = 0.999,
+        revive: bool = True,
+        spherical: bool = False,
+    ) -> None:
+        super().__init__()
+        self.spherical = spherical
+        self.conv = nn.Conv1d(n_mels, channels, 4, stride=2, padding=1, bias=False)
+        linears = [*(nn.Linear(channels, channels, bias=False) for _ in range(layers)), nn.Linear(channels, z_dim)]
+        self.layers = nn.Sequential(*(m for linear in linears for m in (nn.LayerNorm(channels), nn.ReLU(), linear)))
+        self.quantizer = Quantizer(n_codes, z_dim, decay, revive)
+        self.rnn = nn.LSTM(z_dim, c_dim, batch_first=True)
+
+    def unquantized(self, mels: Tensor) -> Tensor:
+        """(B, mels, 2T) -> (B, T, D). Frame t sees mel frames 2t - 1 to 2t + 2."""
+        x = self.layers(self.conv(mels).mT).float()
+        return F.normalize(x, dim=2) * x.shape[2] ** 0.5 if self.spherical else x
+
+    def forward(self, mels: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Quantised vectors z (B, T, D), context c (B, T, c_dim), the commitment loss, and the perplexity."""
+        z, vq_loss, perplexity = self.quantizer(self.unquantized(mels))
+        return z, self.rnn(z)[0], vq_loss, perplexity
+
+    @torch.no_grad()
+    def encode(self, mels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """z, c, and the unit ids (B, T)."""
+        units = self.quantizer.nearest(self.unquantized(mels))
+        z = self.quantizer.embedding[units]
+        return z, self.rnn(z)[0], units
+
+
+class CPCLoss(nn.Module):
+    """From c[t], pick z[t + k] out from other frames of the same speaker, so that knowing the voice cannot help."""
+
+    def __init__(self, z_dim: int = 64, c_dim: int = 256, n_steps: int = 6, n_negatives: int = 17) -> None:
+        super().__init__()
+        self.n_negatives = n_negatives
+        self.predictors = nn.ModuleList(nn.Linear(c_dim, z_dim) for _ in range(n_steps))
+
+    def forward(
+        self, z: Tensor, c: Tensor, n_speakers: int = 1, negatives: tuple[Tensor, Tensor] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The loss, and the accuracy of each step (K,); a tie is wrong.
+
+        `negatives` fixes the draw: crop and frame indices into z, each (K, B, negatives, T - K).
+        """
+        (batch, frames, dim), steps = z.shape, len(self.predictors)
+        crops, positions = batch // n_speakers, frames - steps
+        predicted = torch.stack([predict(c[:, :positions]) for predict in self.predictors], 2) / dim**0.5
+        # One product scores each prediction against all its speaker's frames; that beats gathering vectors.
+        scores = predicted.reshape(n_speakers, -1, dim) @ z.reshape(n_speakers, -1, dim).mT
+        scores = scores.view(batch, positions, steps, crops * frames).float()
+        future = torch.arange(1, frames, device=z.device).unfold(0, steps, 1)[..., None]  # (positions, K, 1)
+        true = future + frames * (torch.arange(batch, device=z.device) % crops)[:, None, None, None]
+        if negatives or self.n_negatives:
+            if negatives:
+                crop, frame = (index.permute(1, 3, 0, 2) for index in negatives)
+            else:
+                shape = batch, positions, steps, self.n_negatives
+                crop, frame = (
+                    torch.randint(crops, shape, device=z.device),
+                    (future + torch.randint(1, frames, shape, device=z.device)) % frames,
+                )
+            scores, true = scores.gather(3, torch.cat([true, crop % crops * frames + frame], 3)), torch.zeros_like(true)
+        with torch.no_grad():
+            rivals = scores.scatter(3, true, -torch.inf).amax(3, keepdim=True)
+            accuracy = (scores.gather(3, true) > rivals).float().mean((0, 1, 3))
+        return F.cross_entropy(scores.flatten(0, 2), true.flatten()), accuracy

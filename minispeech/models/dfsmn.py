@@ -1,0 +1,137 @@
+"""DFSMN for far-field keyword spotting, with its loss and decoder.
+
+Zhang et al. 2018, "Deep-FSMN for Large Vocabulary Continuous Speech Recognition", with the channel
+selection of ModelScope's far-field keyword model (V2). Departures: `residual` adds a skip round each
+unit, the inputs are standardised inside the model, and `keyword_scores` replaces a closed decoder.
+
+Axes: B batch, T frames, C microphones, F features, P memory width, K keywords, S states of a keyword.
+Class 0 is filler, and state s of keyword k is class 1 + k·S + s.
+
+>>> model = DFSMN(n_classes=1 + 2 * 4)
+>>> logits = model(torch.randn(3, 50, 2, 120))
+>>> loss = frame_loss(logits, torch.randint(9, (3, 50)))
+>>> scores, starts = keyword_scores(logits[0].log_softmax(-1), n_states=4)
+>>> tuple(logits.shape), tuple(scores.shape)
+((3, 50, 9), (50, 2))
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+__all__ = ["DFSMN", "PRESETS", "frame_loss", "keyword_scores"]
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "small": dict(width=128, memory_width=80, left=12, right=1, n_units=5, select_after=0, residual=True),
+    "paper": dict(width=144, memory_width=68, left=16, right=1, n_units=5, select_after=4, residual=False),
+}
+
+
+class Unit(nn.Module):
+    """Shrink, add a learnt filter over time for each dimension, expand."""
+
+    def __init__(self, width: int, memory_width: int, left: int, right: int, residual: bool) -> None:
+        super().__init__()
+        self.left, self.right, self.residual = left, right, residual
+        self.shrink = nn.Linear(width, memory_width, bias=False)
+        self.taps = nn.Parameter(torch.randn(memory_width, 1, left + right) / (3 * (left + right)) ** 0.5)
+        self.expand = nn.Linear(memory_width, width)
+
+    def remember(self, shrunk: Tensor) -> Tensor:
+        """(B, left - 1 + T + right, P) -> (B, T, P)."""
+        # As a 2-D convolution the input is already channels-last, which spares two transposed copies.
+        filtered = F.conv2d(shrunk.mT[..., None], self.taps[..., None], groups=len(self.taps))[..., 0].mT
+        return filtered + shrunk[:, self.left - 1 : shrunk.shape[1] - self.right]
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.expand(self.remember(F.pad(self.shrink(x), (0, 0, self.left - 1, self.right)))).relu()
+        return x + y if self.residual else y
+
+    def stream(self, x: Tensor, real: Tensor, past: Tensor, waiting: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """`forward`, `right` frames late. Frames that are not `real` stand for its zero padding."""
+        count = x.shape[1]
+        shrunk, delayed = torch.cat([past, self.shrink(x) * real], 1), torch.cat([waiting, x], 1)
+        y = self.expand(self.remember(shrunk)).relu()
+        return delayed[:, :count] + y if self.residual else y, shrunk[:, count:], delayed[:, count:]
+
+
+class DFSMN(nn.Module):
+    mean: Tensor
+    std: Tensor
+
+    def __init__(
+        self,
+        n_features: int = 120,
+        n_classes: int = 5,
+        width: int = 128,
+        memory_width: int = 64,
+        left: int = 20,  # frames of memory, the present one included
+        right: int = 1,  # frames of look-ahead in each unit
+        n_units: int = 5,
+        select_after: int = 0,  # the microphones merge after this unit
+        residual: bool = False,
+    ) -> None:
+        super().__init__()
+        if not 0 <= select_after < n_units:
+            raise ValueError(f"select_after must name one of the {n_units} units, counting from 0")
+        self.select_after, self.delay = select_after, n_units * right
+        self.register_buffer("mean", torch.zeros(n_features))
+        self.register_buffer("std", torch.ones(n_features))
+        self.input = nn.Linear(n_features, width)
+        self.units: Any = nn.ModuleList(Unit(width, memory_width, left, right, residual) for _ in range(n_units))
+        self.decision = nn.Linear(width, n_classes)
+
+    def forward(self, features: Tensor) -> Tensor:
+        """(B, T, C, F) -> logits (B, T, classes). All microphones share the weights."""
+        x = self.input((features.transpose(1, 2).flatten(0, 1) - self.mean) / self.std).relu()  # (B·C, T, width)
+        for index, unit in enumerate(self.units):
+            x = unit(x)
+            if index == self.select_after and features.shape[2] > 1:
+                x = x.unflatten(0, (len(features), -1)).amax(1)
+        return self.decision(x)
+
+    def empty_cache(self, channels: int) -> list[Tensor]:
+        cache = [self.mean.new_zeros(self.delay)]  # which of the latest frames were real
+        for index, unit in enumerate(self.units):
+            rows, (memory_width, width) = channels if index <= self.select_after else 1, unit.shrink.weight.shape
+            cache += [
+                self.mean.new_zeros(rows, unit.left - 1 + unit.right, memory_width),
+                self.mean.new_zeros(rows, unit.right, width),
+            ]
+        return cache
+
+    def stream(self, features: Tensor, real: Tensor, cache: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        """(T, C, F) -> (T, classes): the logits of `forward`, `self.delay` frames late, and the next cache.
+
+        `real` (T,) is 1 for audio. To get the last logits out, send `self.delay` more frames with `real` 0.
+        """
+        count, real = features.shape[0], torch.cat([cache[0], real])
+        x, new_cache = self.input((features.transpose(0, 1) - self.mean) / self.std).relu(), [real[count:]]
+        for index, unit in enumerate(self.units):
+            late = self.delay - index * unit.right
+            x, *kept = unit.stream(x, real[late : late + count, None], *cache[1 + 2 * index : 3 + 2 * index])
+            x = x.amax(0, keepdim=True) if index == self.select_after else x
+            new_cache += kept
+        return self.decision(x[0]), new_cache
+
+
+def frame_loss(logits: Tensor, labels: Tensor) -> Tensor:
+    """Cross-entropy over frames. Those labelled -100 do not count."""
+    return F.cross_entropy(logits.float().flatten(0, 1), labels.flatten())
+
+
+def keyword_scores(log_posteriors: Tensor, n_states: int, max_gap: int = 12) -> tuple[Tensor, Tensor]:
+    """(..., T, classes) -> scores and start frames, both (..., T, K), of each keyword ending at each frame.
+
+    A score is the best geometric mean of one posterior from each state, the states in order and at most
+    `max_gap` frames apart. So it depends on the last (S - 1)·max_gap frames and no others.
+    """
+    states = log_posteriors[..., 1:].mT.unflatten(-2, (-1, n_states))  # (..., K, S, T)
+    best = states[..., 0, :]
+    starts = frames = torch.arange(best.shape[-1], device=best.device).expand(best.shape)
+    for state in range(1, n_states):
+        earlier, offset = F.pad(best, (max_gap, -1), value=-torch.inf).unfold(-1, max_gap, 1).max(-1)
+        best, starts = earlier + states[..., state, :], starts.gather(-1, (frames - max_gap + offset).clamp(min=0))
+    return (best / n_states).exp().mT, starts.mT

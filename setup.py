@@ -1,0 +1,30 @@
+import re
+from pathlib import Path
+
+from setuptools import setup
+
+HERE = Path(__file__).parent
+TASKS = ("cpc", "dcnet", "tts", "kws")
+EXTRAS = {"plots": ["matplotlib>=3.7"], "tensorboard": ["tensorboard"], "onnx": ["onnx", "onnxscript", "onnxruntime"]}
+CHECKS = ["pytest", "pytest-xdist", "scipy", "librosa", "pyroomacoustics", "ruff", "mypy", "types-tqdm"]
+
+setup(
+    name="minispeech",
+    version=re.findall(r'__version__ = "(.+)"', (HERE / "minispeech/__init__.py").read_text("utf-8"))[0],
+    description="Train speech units, separation, text to speech and keyword spotting from a folder of audio",
+    long_description=(HERE / "README.md").read_text("utf-8"),
+    long_description_content_type="text/markdown",
+    license="MIT",
+    python_requires=">=3.10",
+    packages=["minispeech", "minispeech.data", "minispeech.models"],
+    package_data={"minispeech": ["py.typed"]},
+    py_modules=[f"train_{task}" for task in TASKS],
+    install_requires=["torch>=2.6", "numpy>=1.24", "tqdm", "soundfile>=0.12"],
+    extras_require=EXTRAS | {"test": CHECKS + [package for extra in EXTRAS.values() for package in extra]},
+    entry_points={
+        "console_scripts": [
+            "minispeech = minispeech.__main__:main",
+            *(f"minispeech-train-{task} = train_{task}:main" for task in TASKS),
+        ]
+    },
+)

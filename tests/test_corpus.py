@@ -1,0 +1,184 @@
+import json
+import unicodedata
+
+import numpy as np
+import pytest
+
+from minispeech.data.corpus import read_corpus
+from minispeech.errors import InputError
+
+# For each layout: its files (a name, or a name and its text), and the (name, speaker, text, split) it must give.
+LAYOUTS = {
+    "flat folder": (["a.wav", "B.1.MP3", "._a.wav", ".DS_Store", "Thumbs.db", "__MACOSX/c.wav", "README.txt"], [("B.1", "", "", ""), ("a", "", "", "")]),
+    "a folder per speaker or word": (["all/ann/x.wav", "all/bo/day 1/x.ogg"], [("all/ann/x", "ann", "", ""), ("all/bo/day 1/x", "bo", "", "")]),
+    "audio with transcripts beside it": (["a.wav", ("a.txt", "One\r\nline\r\n"), "b.flac", ("b.LAB", "two")], [("a", "", "One line", ""), ("b", "", "two", "")]),
+    "LJSpeech": (
+        ["ann/wavs/1.wav", ("ann/metadata.csv", "1|In 1908|In nineteen oh eight"), "bo/wavs/1.wav", ("bo/metadata.csv", "1|Hi")],
+        [("ann/wavs/1", "ann", "In nineteen oh eight", ""), ("bo/wavs/1", "bo", "Hi", "")],
+    ),
+    "LibriSpeech": (
+        ["train-clean-100/19/198/19-198-0000.flac", ("train-clean-100/19/198/19-198.trans.txt", "19-198-0000 NORTHANGER ABBEY"),
+         "dev-clean/84/1/84-1-0001.flac", ("dev-clean/84/1/84-1.trans.txt", "84-1-0001 GO"), "SPEAKERS.TXT"],
+        [("dev-clean/84/1/84-1-0001", "84", "GO", "valid"), ("train-clean-100/19/198/19-198-0000", "19", "NORTHANGER ABBEY", "train")],
+    ),
+    "LibriTTS": (
+        ["19/198/19_198_000000_000002.wav", ("19/198/19_198_000000_000002.normalized.txt", "Chapter one."),
+         ("19/198/19_198_000000_000002.original.txt", "Chapter 1."), ("19/198/19_198.trans.tsv", "19_198_000000_000002\ta\tb")],
+        [("19/198/19_198_000000_000002", "19", "Chapter one.", "")],
+    ),
+    "VCTK": (
+        ["wav48_silence_trimmed/p225/p225_001_mic1.flac", "wav48_silence_trimmed/p225/p225_001_mic2.flac", ("txt/p225/p225_001.txt", "Call.\n")],
+        [("wav48_silence_trimmed/p225/p225_001_mic1", "p225", "Call.", "")],
+    ),
+    "Speech Commands": (
+        ["no/aa_nohash_0.wav", "yes/aa_nohash_0.wav", "yes/bb_nohash_1.wav", "_background_noise_/tap.wav",
+         ("validation_list.txt", "yes/bb_nohash_1.wav\n"), ("testing_list.txt", "no\\aa_nohash_0.wav\r\n")],
+        [("no/aa_nohash_0", "aa", "", "test"), ("yes/aa_nohash_0", "aa", "", ""), ("yes/bb_nohash_1", "bb", "", "valid")],
+    ),
+    "Kaldi": (
+        ["audio/r 1.wav", ("wav.scp", "r1 audio/r 1.wav"), ("segments", "u1 r1 0 1.5\nu2\tr1  1.5 -1"), ("text", "u1 a b\nu2 c"), ("utt2spk", "u1 s\nu2 t")],
+        [("u1", "s", "a b", ""), ("u2", "t", "c", "")],
+    ),
+    "list": (  # Common Voice
+        ["clips/a.mp3", "clips/b.mp3", "clips/c.mp3", ("clip_durations.tsv", "clip\tduration[ms]\na.mp3\t5"),
+         ("train.tsv", 'client_id\tpath\tsentence\tup_votes\nx\ta.mp3\t"Hi\t2'), ("dev.tsv", "client_id\tpath\tsentence\ny\tb.mp3\tHo"),
+         ("invalidated.tsv", "client_id\tpath\tsentence\nz\tc.mp3\tBad")],
+        [("clips/b", "y", "Ho", "valid"), ("clips/a", "x", '"Hi', "train")],
+    ),
+    "ready mixtures": (["tr/mix/a.wav", "tr/s1/a.wav", "tr/s2/a.wav", "cv/mix_clean/b.wav", "cv/s1/b.wav", "cv/s2/b.wav"], None),
+    "Kaldi mixtures": (["m.wav", "x.wav", "y.wav", ("mix.scp", "k m.wav"), ("spk1.scp", "k x.wav"), ("spk2.scp", "k y.wav")], None),
+    "VQ-CPC list": (
+        ["english/unit/S1_1.wav", ("train.json", json.dumps([["english/unit/S1_1", 0.5, 2.0, "2019/english/train/S1/S1_1"]], indent=1))],
+        [("S1_1", "S1", "", "train")],
+    ),
+}  # fmt: skip
+
+
+def build(folder, files):
+    for entry in files:
+        name, text = (entry, "") if isinstance(entry, str) else entry
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(text.encode())
+    return folder
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_layout(tmp_path, layout):
+    files, expected = LAYOUTS[layout]
+    corpus = read_corpus(build(tmp_path, files))
+    assert corpus.layout == layout and not corpus.skipped and not corpus.orphans
+    if expected:
+        assert [(u.name, u.speaker, u.text, u.split) for u in corpus.utterances] == expected
+    else:
+        assert {len(set(u.sources)) for u in corpus.utterances} == {2}
+    if layout == "Speech Commands":
+        assert [u.label for u in corpus.utterances] == ["no", "yes", "yes"] and [u.name for u in corpus.noise] == [
+            "tap"
+        ]
+    if layout in ("Kaldi", "VQ-CPC list"):
+        spans = [(0, 1.5), (1.5, None)] if layout == "Kaldi" else [(0.5, 2.5)]
+        assert [(u.start_s, u.end_s) for u in corpus.utterances] == spans
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_corpus_reads_the_same_from_inside_it(tmp_path, monkeypatch, layout):
+    outside = read_corpus(build(tmp_path, LAYOUTS[layout][0]))
+    monkeypatch.chdir(tmp_path)
+    assert [(u.name, u.speaker, u.split) for u in read_corpus(".").utterances] == [
+        (u.name, u.speaker, u.split) for u in outside.utterances
+    ]
+
+
+def test_a_nemo_manifest(tmp_path):
+    rows = [dict(audio_filepath=str(tmp_path / "a.wav"), offset=n, duration=1.5, text="t", speaker=0) for n in (0, 2)]
+    build(
+        tmp_path,
+        [
+            "a.wav",
+            "b.wav",
+            ("lists/m.json", "\n".join(map(json.dumps, [*rows, dict(audio_filepath="../b.wav", duration=9)]))),
+        ],
+    )
+    found = [(u.name, u.speaker, u.start_s, u.end_s) for u in read_corpus(tmp_path / "lists/m.json").utterances]
+    assert found == [("a-0.00", "0", 0, 1.5), ("a-2.00", "0", 2, 3.5), ("b", "", 0, None)]
+
+
+def test_upstream_dumps_train(tmp_path):
+    from conftest import train, weights
+
+    rng = np.random.default_rng(0)
+    build(tmp_path, [("tts/data/spk2id", "jvs001:1\n"), ("tts/data/train.list", "u0\n\n u1 \n")])
+    for split, key in (("train", "u0"), ("train", "u1"), ("train", "unlisted"), ("dev", "u2")):
+        folder = build(tmp_path / "tts/dump/jvs/norm" / split, ["in_tacotron/.keep", "out_tacotron/.keep"])
+        np.save(folder / f"in_tacotron/{key}-feats.npy", [1, 12, 9, 2])
+        np.save(folder / f"in_tacotron/{key}-spk.npy", [1])
+        np.save(folder / f"out_tacotron/{key}-feats.npy", rng.normal(size=(41, 80)).astype("f"))
+    for name, value in dict(mean=-2.0, scale=0.1).items():
+        np.save(folder.parent / f"out_tacotron_scaler_{name}.npy", np.full(80, value))
+    found = [(u.name, u.speaker, u.text, u.split) for u in read_corpus(folder.parent).utterances]
+    assert found == [
+        (key, "jvs001", "1 12 9 2", split) for key, split in (("u2", "valid"), ("u0", "train"), ("u1", "train"))
+    ]
+    run = train("tacotron", folder.parent, tmp_path / "run", "--steps", 1)
+    assert abs(weights(run / "last.pt")["mel_mean"].mean() + 2) < 0.02
+
+    rows = [[f"gone/{n}", 0, 1, f"english/train/S{n % 2}/{n}"] for n in range(4)]
+    build(
+        tmp_path,
+        [("datasets/english/train.json", json.dumps(rows)), *(f"datasets/english/train/S{n}/.keep" for n in (0, 1))],
+    )
+    for row in rows:
+        np.save(tmp_path / f"datasets/{row[3]}.mel.npy", rng.normal(size=(80, 90)))
+    assert (
+        train("cpc", tmp_path / "datasets/english", tmp_path / "cpc", "--steps", 1, "--features", "upstream")
+        / "best.pt"
+    ).exists()
+
+
+def test_a_piped_command_is_refused_and_not_run(tmp_path):
+    with pytest.raises(InputError, match="wav.scp:2: a piped command"):
+        read_corpus(build(tmp_path, ["a.wav", ("wav.scp", f"a a.wav\nb touch {tmp_path}/ran |")]))
+    assert not (tmp_path / "ran").exists()
+
+
+def test_missing_audio_is_listed_and_no_namesake_stands_in(tmp_path):
+    corpus = read_corpus(build(tmp_path, ["ann/1.wav", ("metadata.csv", "bo/1.wav|gone\nann/1.wav|here")]))
+    assert [u.text for u in corpus.utterances] == [
+        "here"
+    ] and "metadata.csv:1: no audio named 'bo/1.wav'" in corpus.skipped[0]
+    assert read_corpus(build(tmp_path / "c", ["a.wav", ("a.txt", "x"), ("b.txt", "y")])).orphans == [
+        str(tmp_path / "c/b.txt")
+    ]
+
+
+@pytest.mark.parametrize(
+    "files, message",
+    [
+        (["ann/1.wav", "bo/1.wav", ("metadata.csv", "1|text")], "metadata.csv:1: '1' could be"),
+        (["1.wav", ("a.csv", "1|x"), ("b.csv", "1|y")], "a.csv and b.csv both list audio"),
+        (["notes.txt"], "no audio found"),
+    ],
+)
+def test_refusals(tmp_path, files, message):
+    with pytest.raises(InputError, match=message):
+        read_corpus(build(tmp_path, files))
+
+
+def test_decomposed_file_names_links_and_a_word_called_test(tmp_path):
+    build(
+        tmp_path,
+        [
+            unicodedata.normalize("NFD", "zoë/é.wav"),
+            ("zoë/é.txt", "oui"),
+            "test/a.wav",
+            "run/config.json",
+            "run/.lock",
+            "run/x.wav",
+        ],
+    )
+    (tmp_path / "zoë/é.txt").rename(tmp_path / unicodedata.normalize("NFD", "zoë") / "é.txt")
+    (tmp_path / "test/loop").symlink_to(tmp_path)
+    assert [(u.name, u.label, u.text, u.split) for u in read_corpus(tmp_path).utterances] == [
+        ("test/a", "test", "", ""),
+        ("zoë/é", "zoë", "oui", ""),
+    ]

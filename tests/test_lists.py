@@ -1,0 +1,143 @@
+"""Lists as people save them give the same utterances as clean ones."""
+
+import csv
+import io
+import json
+import random
+import unicodedata
+
+import pytest
+
+from minispeech.data.corpus import read_corpus
+from minispeech.data.lists import MAX_LINE_CHARACTERS
+from minispeech.errors import InputError
+
+ROWS = [
+    ("wavs/é one.v2.wav", "Zoë", "Déjà vu, he said; twice."),
+    ("wavs/b.WAV", "007", 'A "quoted" word'),
+    ("wavs/c.flac", "NA", "=1+1 None"),
+]
+
+
+@pytest.fixture
+def read(tmp_path):
+    (tmp_path / "wavs").mkdir()
+    for path, _, _ in ROWS:
+        (tmp_path / path).touch()
+
+    def read(content, name="metadata.csv", encoding="utf-8"):
+        (tmp_path / name).write_bytes(content.encode(encoding) if isinstance(content, str) else content)
+        corpus = read_corpus(tmp_path)
+        assert not corpus.skipped
+        return [(u.path.relative_to(tmp_path).as_posix(), u.speaker, u.text) for u in corpus.utterances]
+
+    return read
+
+
+def table(rows, separator=","):
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator, lineterminator="\n").writerows(rows)
+    return text.getvalue()
+
+
+CLEAN = table([("path", "speaker", "text"), *ROWS])
+FORMS = {
+    "clean": CLEAN,
+    "byte-order mark": CLEAN.encode("utf-8-sig"),
+    "UTF-16": CLEAN.encode("utf-16"),
+    "UTF-16 with no mark": CLEAN.encode("utf-16-be"),
+    "Windows-1252": CLEAN.encode("cp1252"),
+    "CRLF": CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "blank lines": "\n" + CLEAN.replace("\n", "\n\n,,\n"),
+    "spaces round separators": "path | speaker | text\n" + "".join(" | ".join(row) + " \n" for row in ROWS),
+    "spaces after commas": CLEAN.replace(',"', ', "'),
+    "semicolons": table([("path", "speaker", "text"), *ROWS], ";"),
+    "tabs": table([("path", "speaker", "text"), *ROWS], "\t"),
+    "trailing empty cells": CLEAN.replace("\n", ",,\n"),
+    "header in another case": CLEAN.replace("path,speaker,text", "File Name,SPEAKER_ID,Transcript"),
+    "title row": "My recordings, March,\n\n" + CLEAN,
+    "an index column": table([("", "path", "speaker", "text"), *((n, *row) for n, row in enumerate(ROWS))]),
+    "backslashes": CLEAN.replace("wavs/", ".\\wavs\\"),
+    "another computer's paths": CLEAN.replace("wavs/", "C:\\Users\\me\\wavs\\"),
+    "ids without endings": CLEAN.replace("wavs/", "").replace(".wav", "").replace(".WAV", "").replace(".flac", ""),
+    "decomposed accents": unicodedata.normalize("NFD", CLEAN),
+    "a repeated row": CLEAN + CLEAN.splitlines()[1],
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_form(read, form):
+    assert read(FORMS[form]) == ROWS
+
+
+def test_unbalanced_quotes_in_a_pipe_separated_transcript_stay(read):
+    assert [text for _, _, text in read('b|"Stop, he said|"Stop, he said\nc|and then"|and then"\n')] == [
+        '"Stop, he said',
+        'and then"',
+    ]
+
+
+@pytest.mark.parametrize("separator", "|\t;,")
+def test_no_header(read, separator):
+    assert read(table([("b", "Yes, now"), ("c", "No")], separator)) == [
+        ("wavs/b.WAV", "", "Yes, now"),
+        ("wavs/c.flac", "", "No"),
+    ]
+
+
+@pytest.mark.parametrize(
+    "content, message",
+    [
+        ("path,text\nb,fine\nc,one, two\n", ":3: more cells"),
+        ('path,text\nb,"open\nc,next\n', ":2: a quote is never closed"),
+        ("b|ann|Hello\nc|ann|Goodbye\n", ":1: one column repeats"),
+        ("b,Hello, world\nc,Bye\n", ":1: 3 cells"),
+        ("b|one\nc|two\nb|three\n", ":3: b is also on line 1"),
+        ("path,start,end\nb,3,1\n", ":2: times"),
+        ("b|é\n".encode() + b"c|\xe9\n", ":2: not UTF-8"),
+        ("b|" + "x" * MAX_LINE_CHARACTERS, ":1: over 100,000"),
+        ('{"path": "b"}\n{"path": \n', ":2: not valid JSON"),
+    ],
+    ids=range(9),
+)
+def test_what_is_ambiguous_names_file_line_and_cause(read, content, message):
+    with pytest.raises(InputError, match="metadata.csv" + message):
+        read(content)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_tables_come_back_as_written(read, seed):
+    rng, separator = random.Random(seed), ",;\t|J"[seed % 5]
+    letters = "abcé'\"#\\,;.?ßЖ中ع🙂" + "|" * (separator in ",;J")
+
+    def words():
+        return " ".join("x" + "".join(rng.choices(letters, k=rng.randrange(6))) for _ in range(rng.randint(1, 4)))
+
+    rows, order = [(path, words(), words()) for path, _, _ in ROWS], rng.sample(range(3), 3)
+    cells = [[row[i] for i in order] for row in [("path", "speaker", "text"), *rows]]
+    if separator == "J":
+        text = "".join(
+            json.dumps(dict(zip(cells[0], row, strict=True)), ensure_ascii=seed % 2) + "\n" for row in cells[1:]
+        )
+    else:
+        text = table(cells, separator) if separator in ",;" else "".join(separator.join(row) + "\n" for row in cells)
+    text = unicodedata.normalize(rng.choice(["NFC", "NFD"]), text).replace("\n", rng.choice(["\n", "\r\n", "\n\n"]))
+    assert (
+        read(text, "manifest.jsonl" if separator == "J" else "list.csv", rng.choice(["utf-8", "utf-8-sig", "utf-16"]))
+        == rows
+    )
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_damaged_lists_never_crash(read, tmp_path, seed):
+    rng = random.Random(seed)
+    for name, clean in (("metadata.csv", CLEAN), ("wav.scp", "k1 wavs/b.WAV\nk2 wavs/c.flac\n")):
+        data = bytearray(clean.encode())
+        for _ in range(4):
+            data[rng.randrange(len(data))] = rng.choice(b'\0\n",|; /\\.\xff')
+        (tmp_path / name).write_bytes(data)
+        try:
+            assert all(u.path.is_file() for u in read_corpus(tmp_path).utterances)
+        except InputError as error:
+            assert str(tmp_path) in str(error)

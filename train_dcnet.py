@@ -1,0 +1,148 @@
+"""Train deep-clustering speaker separation, from single speakers or from ready mixtures."""
+
+import argparse
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+
+from minispeech import audio, flags, upstream
+from minispeech.data import mixtures
+from minispeech.data.cache import hold_out, voice
+from minispeech.data.corpus import read_corpus
+from minispeech.data.mixtures import Mixtures, Spectra, bin_weights
+from minispeech.errors import InputError, clean_exit
+from minispeech.metrics import si_sdr_improvement
+from minispeech.models.dcnet import PRESETS, DCNet, affinity_loss, whitened_loss
+from minispeech.separate import apply_masks, draw, masks_of
+from minispeech.trainer import Trainer
+
+RECIPES = {
+    "small": dict(steps=6000, loss="whitened", batch_size=16, seconds=1.6, optimizer="soap", beta2=0.98, lr=3e-3, weight_decay=0.05, validate_every=1000),
+    "paper": dict(
+        steps=500_000, loss="classic", batch_size=1, seconds=6.0, speed_range=0.0, optimizer="rmsprop", lr=1e-5,
+        decay="constant", warmup_steps=0, clip_norm=200.0, validate_every=20_000,
+    ),
+}  # fmt: skip
+SPECTRA = {"small": Spectra(n_fft=384, hop=192, normalise=True), "paper": Spectra()}
+LOSSES = {"whitened": whitened_loss, "classic": affinity_loss}
+
+
+def parse(argv: list[str] | None) -> argparse.Namespace:
+    parser = flags.parser(__doc__, monitor="si_sdri")
+    add = parser.add_argument_group("separation").add_argument
+    add("--speakers", type=flags.number(int, 2, 4), help="in a mixture (default: 2, or as many as ready mixtures have)")
+    add("--loss", choices=LOSSES, help="whitened k-means with magnitude weights, or the classic l2 affinity loss")
+    add("--batch-size", type=flags.COUNT, help="mixtures in a batch")
+    add("--seconds", type=flags.number(float, 0.1, 600), help="the longest training mixture")
+    add(
+        "--speed-range",
+        type=flags.number(float, 0, 0.5),
+        default=0.2,
+        help="the natural log of the largest change of speed",
+    )
+    return flags.parse(parser, argv, "dcnet", RECIPES)
+
+
+def prepare(args: argparse.Namespace, spectra: Spectra) -> tuple[Mixtures, Mixtures]:
+    clips = mixtures.load(flags.corpus(args), spectra.rate, args.cache)
+    given = len(clips.utterances[0].sources)
+    n_speakers = args.speakers or given or 2
+    if args.valid:
+        train, valid = (
+            clips.where(lambda u: u.split != "test") or clips,
+            mixtures.load(read_corpus(args.valid), spectra.rate, args.cache),
+        )
+    elif given:
+        train, valid = hold_out(clips, 0.05, at_most=500)
+    elif len(clips.groups(voice)) >= 40:  # with fewer, every voice is worth more in training
+        train, valid = hold_out(clips, 0.05, voice, at_least=4)
+    else:  # some recordings of each voice
+        held = {index for indices in clips.groups(voice).values() for index in indices[1::25]}
+        spread = len({voice(clips.utterances[index]) for index in held}) >= n_speakers and not any(
+            u.split for u in clips.utterances
+        )
+        train, valid = (
+            (clips.select(i for i in range(len(clips)) if i not in held), clips.select(sorted(held)))
+            if spread
+            else hold_out(clips, 0.1, voice, at_least=n_speakers)
+        )
+    for part in (train, valid):
+        if len(part.utterances[0].sources) not in (0, n_speakers):
+            raise InputError(
+                f"{part.utterances[0].path}: a mixture of {len(part.utterances[0].sources)} speakers, not {n_speakers}"
+            )
+    train_set = Mixtures(train, spectra, n_speakers, args.batch_size, args.seconds, args.speed_range)
+    return train_set, Mixtures(valid, spectra, n_speakers, 8, 4.0, n_batches=None if valid.utterances[0].sources else 8)
+
+
+class WithWaves:
+    """Validation batches also carry their waves, for scoring."""
+
+    def __init__(self, source: Mixtures) -> None:
+        self.source = source
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def batch(self, index: int, epoch: int, progress: float, rng: np.random.Generator) -> tuple[Any, ...]:
+        waves = self.source.waves(index, rng)
+        return *self.source.analyse(waves), waves
+
+
+def validate(trainer: Trainer, model: DCNet, valid_set: Mixtures, loss_name: str) -> dict[str, Any]:
+    rows, spectra = [], valid_set.spectra
+    for magnitudes, loudest, lengths, waves in trainer.held_out(WithWaves(valid_set)):
+        embeddings = model(spectra.features(magnitudes, lengths), lengths)
+        loss = LOSSES[loss_name](embeddings, loudest, bin_weights(magnitudes, loss_name), valid_set.n_speakers)
+        for embedding, magnitude, wave in zip(embeddings, magnitudes, waves, strict=True):
+            magnitude = magnitude[: wave.shape[1] // spectra.hop + 1]
+            masks = masks_of(embedding[: magnitude.numel()], magnitude, loss_name, valid_set.n_speakers)
+            estimates, (mixture, *sources) = apply_masks(masks, wave[0], spectra), wave.cpu().numpy()
+            rows.append((1, dict(loss=loss, si_sdri=si_sdr_improvement(estimates, np.stack(sources), mixture))))
+            if len(rows) == 1 and trainer.is_writer:
+                with trainer.samples() as folder:
+                    draw(folder / "masks.png", magnitude, embedding[: magnitude.numel()], masks)
+                    for k, sound in enumerate([mixture, *estimates]):
+                        audio.write(folder / (f"mixture_s{k}.wav" if k else "mixture.wav"), sound, spectra.rate)
+    return trainer.mean(rows)
+
+
+@clean_exit()
+def main(argv: list[str] | None = None) -> None:
+    args = parse(argv)
+    init = upstream.load(args.init, "dcnet") if args.init else None
+    spectra = Spectra(**init["config"]["features"]) if init else SPECTRA[args.preset or "small"]
+    train_set, valid_set = prepare(args, spectra)
+    sizes = flags.sizes(args, DCNet, PRESETS, init and init["config"]["model"], n_bins=spectra.n_fft // 2 + 1)
+    config = dict(model=sizes, features=asdict(spectra), n_speakers=train_set.n_speakers, loss=args.loss)
+    config["data"] = dict(train=train_set.clips.fingerprint(), valid=valid_set.clips.fingerprint())
+    model, criterion = DCNet(**sizes), LOSSES[args.loss]
+    waves = [
+        wave
+        for n in range(-(-128 // args.batch_size))
+        for wave in train_set.waves(n % len(train_set), np.random.default_rng(n))
+    ]
+    sample = torch.cat([spectra.features(spectra.stft(wave[0]).abs()) for wave in waves])
+    model.mean[:], model.std[:] = sample.mean(0), sample.std(0).clamp(min=0.1)
+
+    trainer = Trainer(model, *flags.optimization(args, model), config=config, init=init, **flags.trainer_options(args))
+    if trainer.validation_due:
+        trainer.checkpoint(validate(trainer, model, valid_set, args.loss))
+    for _epoch in trainer.epochs():
+        for magnitudes, loudest, lengths in trainer.batches(train_set):
+            features = spectra.features(magnitudes, lengths)
+            with trainer.autocast():
+                embeddings = model(features, lengths)
+            loss = criterion(embeddings, loudest, bin_weights(magnitudes, args.loss), train_set.n_speakers)
+            trainer.backward(loss)
+            trainer.step()
+            trainer.log(loss=loss)
+            if trainer.validation_due:
+                trainer.checkpoint(validate(trainer, model, valid_set, args.loss))
+    trainer.say(flags.how_to_use("separate", args, args.out / "samples" / "mixture.wav", "--out", "separated"))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,205 @@
+"""Train a far-field keyword spotter (DFSMN) from a folder of recordings of each word."""
+
+import argparse
+import math
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from minispeech import checkpoint, flags
+from minispeech.data import demo, keywords, scenes
+from minispeech.data.corpus import read_corpus
+from minispeech.errors import InputError, clean_exit, warn
+from minispeech.models.dfsmn import DFSMN, PRESETS, frame_loss, keyword_scores
+from minispeech.pictures import save_picture
+from minispeech.spot import MAX_GAP_ROWS, calibrate
+from minispeech.trainer import Trainer
+
+RECIPES = {
+    "small": dict(
+        steps=6000, batch_size=32, optimizer="soap", beta2=0.98, lr=3e-3, weight_decay=0.1, validate_every=2000
+    ),
+    "paper": dict(
+        steps=150_000, batch_size=20, lr=5e-4, decay="constant", warmup_steps=0, clip_norm=0.0, validate_every=3000
+    ),
+}
+SCENE_HOURS = scenes.SAMPLES / keywords.RATE / 3600
+
+
+def parse(argv: list[str] | None) -> argparse.Namespace:
+    parser = flags.parser(__doc__, monitor="loss")
+    add = parser.add_argument_group("keyword spotting").add_argument
+    add(
+        "--keywords",
+        nargs="+",
+        metavar="WORD",
+        help=f"folders in --data; the rest are negatives (default: {demo.KEYWORD}, the demo's)",
+    )
+    add("--negatives", type=Path, nargs="+", metavar="CORPUS", help="speech without the keywords (default: none)")
+    add("--noise", type=Path, nargs="+", metavar="DIR", help="recordings of noise (default: synthetic hiss)")
+    add(
+        "--rooms",
+        type=Path,
+        metavar="DIR",
+        help="measured impulse responses, a channel a microphone (default: simulated)",
+    )
+    add(
+        "--false-alarms",
+        type=flags.POSITIVE,
+        default=1.0,
+        metavar="PER_HOUR",
+        help="an hour, over all keywords; sets the thresholds",
+    )
+    add("--states", type=flags.number(int, 2, 16), default=4, help="ordered states in each keyword")
+    add("--mics", type=flags.number(int, 1, 16), default=2, help="microphones in a multi-channel scene")
+    add(
+        "--mic-spacing",
+        type=flags.number(float, 0, 1),
+        default=0.1,
+        metavar="METRES",
+        help="metres between microphones",
+    )
+    add("--single-rate", type=flags.SHARE, default=0.5, help="the share of batches with one channel")
+    add("--batch-size", type=flags.COUNT, help="scenes of 3 s in a batch")
+    add("--epoch-batches", type=flags.COUNT, default=300, help="batches in an epoch")
+    add(
+        "--valid-batches",
+        type=flags.COUNT,
+        help="batches of validation scenes (default: to suit --false-alarms and the audio)",
+    )
+    add("--stage", type=flags.setting, nargs="+", action="extend", metavar="STAGE.RANGE=LOW,HIGH",
+        help=f"such as hard.snr_db=-10,5; the ranges are {', '.join(asdict(scenes.STAGES['easy']))} (default: see docs/kws.md)")  # fmt: skip
+    args = flags.parse(parser, argv, "kws", RECIPES)
+    if args.data and not args.keywords:
+        parser.error("--data needs --keywords: the names of the folders that hold your words")
+    args.keywords = args.keywords or [demo.KEYWORD]
+    return args
+
+
+def stages(args: argparse.Namespace) -> dict[str, scenes.Stage]:
+    chosen = dict(scenes.STAGES)
+    for name, limits in args.stage or []:
+        stage, _, quantity = name.partition(".")
+        if stage not in chosen or quantity not in asdict(chosen[stage]):
+            raise InputError(
+                f"--stage {name}: give one of {', '.join(chosen)}, a dot, and one of {', '.join(asdict(chosen['easy']))}"
+            )
+        pair = isinstance(limits, tuple) and len(limits) == 2 and all(isinstance(x, int | float) for x in limits)
+        if not pair or limits[0] > limits[1] or (limits[0] <= 0 and not quantity.endswith("_db")):
+            raise InputError(f"--stage {name}={limits}: give LOW,HIGH in that order, above 0 unless in dB")
+        chosen[stage] = replace(chosen[stage], **{quantity: limits})
+    return chosen
+
+
+def prepare(args: argparse.Namespace) -> tuple[scenes.Scenes, scenes.Scenes]:
+    chosen_stages, given = stages(args), read_corpus(args.valid) if args.valid else None
+    train, valid = keywords.load(
+        flags.corpus(args), given, args.negatives or [], args.noise or [], args.keywords, args.cache
+    )
+    if not args.negatives:
+        warn("no --negatives: the model will hear little other speech, so expect false alarms in conversation")
+    if not train.noise:
+        warn("no --noise: the model will hear only hiss, so expect misses and false alarms in real noise")
+    hours = sum(int(clips.lengths.sum()) for clips in valid.speech) / keywords.RATE / 3600
+    wanted_hours = min(1.05 * len(args.keywords) / args.false_alarms, 3 * hours)  # each recording in up to three scenes
+    n_batches = args.valid_batches or max(math.ceil(wanted_hours / SCENE_HOURS / args.batch_size), 8)
+    supported = max(1 / max(hours, 1e-9), len(args.keywords) / (n_batches * args.batch_size * SCENE_HOURS))
+    if args.false_alarms < supported:
+        warn(
+            f"{60 * hours:.1f} minutes of held-out speech are too little to calibrate {args.false_alarms:g} false alarms an hour; expect more, or add --negatives"
+        )
+    rooms = keywords.measured_rooms(args.rooms) if args.rooms else []
+    train_set = scenes.Scenes(
+        train,
+        args.epoch_batches,
+        args.batch_size,
+        args.states,
+        chosen_stages,
+        args.single_rate,
+        args.mics,
+        args.mic_spacing,
+        rooms,
+    )
+    return train_set, replace(train_set, sounds=valid, n_batches=n_batches, training=False)
+
+
+def validate(trainer: Trainer, model: DFSMN, valid_set: scenes.Scenes, args: argparse.Namespace) -> dict[str, Any]:
+    """Score the held-out scenes, and set each keyword's threshold from the scenes that lack it."""
+    rows, peaks = [], []
+    for features, labels, spoken in trainer.held_out(valid_set):
+        logits = model(features)
+        scores, _ = keyword_scores(logits.log_softmax(2), args.states, MAX_GAP_ROWS)
+        rows.append((labels.numel(), dict(loss=frame_loss(logits, labels))))
+        peaks += zip(spoken.tolist(), scores.amax(1).tolist(), strict=True)
+        if len(rows) == 1 and trainer.is_writer:
+            shown = spoken.argsort(descending=True)[:3]
+            panels = (
+                features[:, :, 0, : scenes.FEATURES.n_mels],
+                torch.eye(logits.shape[2])[labels.cpu()],
+                logits.softmax(2),
+            )
+            with trainer.samples() as folder:
+                save_picture(
+                    folder / "posteriors.png", *(panel[shown.to(panel.device)].flatten(0, 1) for panel in panels)
+                )
+    truth, best = map(np.array, zip(*trainer.gather(peaks), strict=True))  # (scenes,), (scenes, keywords)
+    allowed = args.false_alarms / len(args.keywords) * len(truth) * SCENE_HOURS
+    thresholds = np.array([calibrate(best[truth != k, k], allowed) for k in range(len(args.keywords))])
+    trainer.extra["thresholds"] = dict(zip(args.keywords, thresholds.tolist(), strict=True))
+    missed = (best < thresholds)[truth >= 0, truth[truth >= 0]]
+    return trainer.mean(rows) | dict(
+        miss_percent=100 * float(missed.mean()) if len(missed) else math.nan, thresholds=thresholds.tolist()
+    )
+
+
+@clean_exit()
+def main(argv: list[str] | None = None) -> None:
+    args = parse(argv)
+    init = checkpoint.load(args.init, "kws") if args.init else None
+    train_set, valid_set = prepare(args)
+    classes = [
+        "filler",
+        *(f"{keyword} {state + 1}/{args.states}" for keyword in args.keywords for state in range(args.states)),
+    ]
+    sizes = flags.sizes(
+        args,
+        DFSMN,
+        PRESETS,
+        init and init["config"]["model"],
+        n_features=scenes.SPLICE * scenes.FEATURES.n_mels,
+        n_classes=len(classes),
+    )
+    config = dict(model=sizes, features=asdict(scenes.FEATURES), keywords=args.keywords, n_states=args.states)
+    config["data"] = dict(
+        train=train_set.sounds.fingerprint(),
+        valid=valid_set.sounds.fingerprint(),
+        measured_rooms=len(train_set.measured),
+    )
+    model = DFSMN(**sizes)
+    sample = torch.cat([train_set.batch(0, 0, 0.5, np.random.default_rng(seed))[0].flatten(0, 2) for seed in range(4)])
+    model.mean[:], model.std[:] = sample.mean(0), sample.std(0).clamp(min=0.1)
+
+    rows = {"decision.weight": classes, "decision.bias": classes}
+    trainer = Trainer(
+        model, *flags.optimization(args, model), config=config, rows=rows, init=init, **flags.trainer_options(args)
+    )
+    if trainer.validation_due:
+        trainer.checkpoint(validate(trainer, model, valid_set, args))
+    for _epoch in trainer.epochs():
+        for features, labels, _ in trainer.batches(train_set):
+            with trainer.autocast():
+                logits = model(features)
+            loss = frame_loss(logits, labels)
+            trainer.backward(loss)
+            trainer.step()
+            trainer.log(loss=loss)
+            if trainer.validation_due:
+                trainer.checkpoint(validate(trainer, model, valid_set, args))
+    trainer.say(flags.how_to_use("spot", args, valid_set.sounds.keywords[0].utterances[0].path))
+
+
+if __name__ == "__main__":
+    main()

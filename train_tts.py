@@ -1,0 +1,180 @@
+"""Train multi-speaker text to speech, Tacotron 2 or DiffSpeech, on audio with transcripts."""
+
+import argparse
+from dataclasses import asdict
+from typing import Any
+
+from minispeech import audio, checkpoint, flags
+from minispeech.data import sentences, text
+from minispeech.data.cache import Clips, hold_out
+from minispeech.data.corpus import read_corpus
+from minispeech.errors import InputError, clean_exit
+from minispeech.features import MELS, MelSettings, griffin_lim
+from minispeech.models import diffspeech, tacotron
+from minispeech.pictures import save_picture
+from minispeech.synthesize import MODELS
+from minispeech.trainer import Trainer
+
+SMALL = dict(
+    features="16k",
+    steps=6000,
+    batch_frames=1800,
+    optimizer="soap",
+    beta2=0.98,
+    lr=3e-3,
+    weight_decay=0.1,
+    validate_every=500,
+)
+PAPER = dict(lr=5e-4, decay="step", validate_every=2000)
+RECIPES = {
+    "tacotron small": SMALL,
+    "diffspeech small": SMALL,
+    "tacotron paper": PAPER | dict(features="ttslearn", steps=100_000, batch_frames=16_000, eps=1e-6, warmup_steps=0),
+    "diffspeech paper": PAPER | dict(
+        features="natspeech", steps=260_000, batch_frames=40_000, optimizer="adamw", beta2=0.98, warmup_steps=4000,
+        decay_every=150_000, diffusion_share=0.6,
+    ),
+}  # fmt: skip
+
+
+def parse(argv: list[str] | None) -> argparse.Namespace:
+    parser = flags.parser(__doc__, monitor="mel_error")
+    add = parser.add_argument_group("text to speech").add_argument
+    add("--model", choices=MODELS, default="tacotron", help="the architecture")
+    add("--features", choices=MELS, help="mel settings; hifigan suits the public 22.05 kHz vocoder")
+    add("--phonemes", action="store_true", help="transcripts are space-separated phonemes (default: characters)")
+    add("--batch-frames", type=flags.COUNT, help="mel frames in a batch, padding included")
+    add(
+        "--diffusion-share",
+        type=flags.number(float, 0, 0.99),
+        default=0.25,
+        help="of the budget, for DiffSpeech's second stage",
+    )
+    return flags.parse(parser, argv, "tts", RECIPES)
+
+
+def prepare(args: argparse.Namespace, inherited: dict[str, Any]) -> tuple[Clips, Clips, dict[str, Any]]:
+    """The training and validation clips, and everything that a checkpoint must know about them."""
+    corpus = flags.corpus(args)
+    dumped = "Tacotron dump" in corpus.layouts
+    if dumped and args.model == "diffspeech":
+        raise InputError(f"{args.data}: a dump of mels has no pitch; give DiffSpeech the audio")
+    if inherited and inherited["architecture"] != args.model:
+        raise InputError(f"{args.init}: a {inherited['architecture']} model; add --model {inherited['architecture']}")
+    settings = MelSettings(**inherited["features"]) if inherited else MELS["ttslearn" if dumped else args.features]
+    phonemes = args.phonemes or dumped or inherited.get("phonemes", False)
+    clips = sentences.load(corpus, settings, phonemes, args.cache)
+    if args.valid:
+        train, valid = (
+            clips.where(lambda u: u.split != "test") or clips,
+            sentences.load(read_corpus(args.valid), settings, phonemes, args.cache),
+        )
+    else:  # by sentence where there are enough, so that no voice has trained on a validation text
+        varied = len(clips.groups(lambda u: u.text)) > 20
+        train, valid = hold_out(
+            clips, 0.02, lambda u: u.text if varied else u.name, at_least=5 if varied else 1, at_most=200
+        )
+    speakers = sorted(train.groups(lambda u: u.speaker))
+    if not (valid := valid.where(lambda u: u.speaker in speakers)):
+        raise InputError(
+            f"{args.valid or args.data}: no validation speaker is among those in training: {speakers[:10]}"
+        )
+    symbols = text.symbol_table((u.text for u in (train + valid).utterances), phonemes, inherited.get("symbols", ()))
+    lengths = sorted(len(text.split_symbols(u.text, phonemes)) for u in train.utterances)
+    presets = tacotron.PRESETS if args.model == "tacotron" else diffspeech.PRESETS
+    fixed = dict(n_symbols=len(symbols), n_speakers=len(speakers), n_mels=settings.n_mels)
+    config = dict(
+        architecture=args.model, model=flags.sizes(args, MODELS[args.model], presets, inherited.get("model"), **fixed)
+    )
+    config |= dict(
+        features=asdict(settings),
+        phonemes=phonemes,
+        symbols=symbols,
+        speakers=speakers,
+        longest_text=max(lengths[-1], 20),
+    )
+    return train, valid, config | dict(data=dict(train=train.fingerprint(), valid=valid.fingerprint()))
+
+
+def validate(
+    trainer: Trainer, model: Any, valid_set: sentences.SentenceBatches, settings: MelSettings
+) -> dict[str, Any]:
+    rows = []
+    for batch in trainer.held_out(valid_set):
+        tokens, token_lengths, mels, mel_lengths, _, speakers = batch
+        losses, attention = model.losses(*batch)
+        scores = dict(loss=sum(losses.values()), mel_error=losses["mel"] + losses.get("diffusion", 0), **losses)
+        scores["alignment"] = tacotron.alignment_score(attention, token_lengths, mel_lengths // valid_set.r)
+        rows.append((mel_lengths.sum(), scores))
+        if len(rows) == 1 and trainer.is_writer and trainer.steps_done:  # one sentence, spoken with no teacher
+            spoken, _, free_attention, *_ = model.generate(
+                tokens[-1:, : token_lengths[-1]], token_lengths[-1:], speakers[-1:]
+            )
+            with trainer.samples() as folder:
+                audio.write(
+                    folder / f"{trainer.steps_done:08d}.wav", griffin_lim(spoken[0], settings).numpy(), settings.rate
+                )
+                save_picture(
+                    folder / f"{trainer.steps_done:08d}.png", mels[-1], attention[-1], spoken[0], free_attention[0]
+                )
+    scores = trainer.mean(rows)
+    if trainer.progress > 0.25 and scores["alignment"] < 0.4:
+        trainer.say(
+            f"warning: attention is not forming (alignment {scores['alignment']:.2f}); check that transcripts match the audio"
+        )
+    return scores
+
+
+@clean_exit()
+def main(argv: list[str] | None = None) -> None:
+    args = parse(argv)
+    init = checkpoint.load(args.init, "tts") if args.init else None
+    train, valid, config = prepare(args, init["config"] if init else {})
+    model, settings, two_stages = (
+        MODELS[args.model](**config["model"]),
+        MelSettings(**config["features"]),
+        args.model == "diffspeech",
+    )
+    model.load_state_dict(sentences.statistics(train), strict=False)
+    shape = (
+        config["symbols"],
+        config["speakers"],
+        config["phonemes"],
+        args.batch_frames,
+        config["model"].get("r", 1),
+        two_stages,
+    )
+    train_set, valid_set = sentences.SentenceBatches(train, *shape), sentences.SentenceBatches(valid, *shape)
+
+    optimizer, decay = flags.optimization(args, model)
+    boundary = 1 - args.diffusion_share * two_stages
+
+    def schedule(step: int, spent: float) -> float:  # each stage has a decay of its own
+        return decay(step, spent / boundary if spent < boundary else (spent - boundary) / (1 - boundary))
+
+    rows = {f"{'auxiliary.' * two_stages}{table}.weight": config[table] for table in ("symbols", "speakers")}
+    rows[f"{'auxiliary.' * two_stages}aligner.table.weight"] = config["symbols"]
+    trainer = Trainer(model, optimizer, schedule, config=config, rows=rows, init=init, **flags.trainer_options(args))
+    if trainer.validation_due:
+        trainer.checkpoint(validate(trainer, model, valid_set, settings))
+    for _epoch in trainer.epochs():
+        for batch in trainer.batches(train_set):
+            stage = (
+                {"stage": "diffusion" if trainer.progress >= boundary and boundary < 1 else "auxiliary"}
+                if two_stages
+                else {}
+            )
+            with trainer.autocast():
+                losses, _ = model.losses(*batch, **stage)
+            loss = sum(losses.values())
+            trainer.backward(loss)
+            trainer.step()
+            trainer.log(loss=loss, **losses)
+            if trainer.validation_due:
+                trainer.checkpoint(validate(trainer, model, valid_set, settings))
+    speaker = ["--speaker", config["speakers"][0]] if len(config["speakers"]) > 1 else []
+    trainer.say(flags.how_to_use("synthesize", args, "--text", valid.utterances[0].text, *speaker, "--out", "speech"))
+
+
+if __name__ == "__main__":
+    main()
