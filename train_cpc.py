@@ -4,28 +4,48 @@ import argparse
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from minispeech import flags, upstream
 from minispeech.data import crops
 from minispeech.data.cache import hold_out
 from minispeech.data.corpus import read_corpus
-from minispeech.errors import InputError, clean_exit
+from minispeech.errors import clean_exit
 from minispeech.models.cpc import PRESETS, CPCLoss, Encoder, perplexity
 from minispeech.pictures import save_picture
 from minispeech.trainer import Trainer
 
 RECIPES = {
     "small": dict(
-        steps=12_000, features="normalised", batch_speakers=4, batch_crops=4, crop_frames=128, predict_steps=3, negatives=0,
-        optimizer="soap", beta2=0.98, lr=3e-3, validate_every=1000,
+        steps=12_000,
+        features="normalised",
+        batch_speakers=4,
+        batch_crops=4,
+        crop_frames=128,
+        predict_steps=3,
+        negatives=0,
+        optimizer="soap",
+        beta2=0.98,
+        lr=3e-3,
+        validate_every=1000,
     ),
     "paper": dict(
-        steps=264_000, features="upstream", batch_speakers=8, batch_crops=8, crop_frames=140, predict_steps=6, negatives=17,
-        lr=4e-4, warmup_steps=1800, decay="milestones", milestones=[0.909], decay_factor=0.25, clip_norm=0.0, validate_every=6000,
+        steps=264_000,
+        features="upstream",
+        batch_speakers=8,
+        batch_crops=8,
+        crop_frames=140,
+        predict_steps=6,
+        negatives=17,
+        lr=4e-4,
+        warmup_steps=1800,
+        decay="milestones",
+        milestones=[0.909],
+        decay_factor=0.25,
+        clip_norm=0.0,
+        validate_every=6000,
     ),
-}  # fmt: skip
+}
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -47,10 +67,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 def prepare(args: argparse.Namespace, kind: str) -> tuple[crops.Crops, crops.Crops]:
     clips = crops.load(flags.corpus(args), kind, args.cache)
     if args.valid:
-        train, valid = (
-            clips.where(lambda u: u.split != "test") or clips,
-            crops.load(read_corpus(args.valid), kind, args.cache),
-        )
+        train, valid = (clips.trainable(), crops.load(read_corpus(args.valid), kind, args.cache))
     else:
         train, valid = hold_out(clips, 0.04, at_most=500)
     shape = args.batch_speakers, args.batch_crops, args.crop_frames
@@ -77,9 +94,10 @@ def validate(trainer: Trainer, encoder: Encoder, criterion: CPCLoss, valid_set: 
                 )
     used = torch.tensor(trainer.gather(counts)).sum(0)
     scores = trainer.mean(rows) | dict(perplexity=float(perplexity(used)), codes_in_use=float(used.count_nonzero()))
-    if trainer.progress > 0.1 and scores["perplexity"] < 0.1 * min(n_codes, used.sum() / 10):
+    if trainer.progress > 0.1 and scores["perplexity"] < 0.1 * min(n_codes, int(used.sum()) / 10):
         trainer.say(
-            f"warning: the codebook is collapsing (perplexity {scores['perplexity']:.0f} of {n_codes}); lower --lr, or check the audio"
+            f"warning: the codebook is collapsing (perplexity {scores['perplexity']:.0f} of {n_codes}); "
+            "lower --lr, or check the audio"
         )
     return scores
 

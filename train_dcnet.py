@@ -19,12 +19,31 @@ from minispeech.separate import apply_masks, draw, masks_of
 from minispeech.trainer import Trainer
 
 RECIPES = {
-    "small": dict(steps=6000, loss="whitened", batch_size=16, seconds=1.6, optimizer="soap", beta2=0.98, lr=3e-3, weight_decay=0.05, validate_every=1000),
-    "paper": dict(
-        steps=500_000, loss="classic", batch_size=1, seconds=6.0, speed_range=0.0, optimizer="rmsprop", lr=1e-5,
-        decay="constant", warmup_steps=0, clip_norm=200.0, validate_every=20_000,
+    "small": dict(
+        steps=6000,
+        loss="whitened",
+        batch_size=16,
+        seconds=1.6,
+        optimizer="soap",
+        beta2=0.98,
+        lr=3e-3,
+        weight_decay=0.05,
+        validate_every=1000,
     ),
-}  # fmt: skip
+    "paper": dict(
+        steps=500_000,
+        loss="classic",
+        batch_size=1,
+        seconds=6.0,
+        speed_range=0.0,
+        optimizer="rmsprop",
+        lr=1e-5,
+        decay="constant",
+        warmup_steps=0,
+        clip_norm=200.0,
+        validate_every=20_000,
+    ),
+}
 SPECTRA = {"small": Spectra(n_fft=384, hop=192, normalise=True), "paper": Spectra()}
 LOSSES = {"whitened": whitened_loss, "classic": affinity_loss}
 
@@ -50,10 +69,7 @@ def prepare(args: argparse.Namespace, spectra: Spectra) -> tuple[Mixtures, Mixtu
     given = len(clips.utterances[0].sources)
     n_speakers = args.speakers or given or 2
     if args.valid:
-        train, valid = (
-            clips.where(lambda u: u.split != "test") or clips,
-            mixtures.load(read_corpus(args.valid), spectra.rate, args.cache),
-        )
+        train, valid = (clips.trainable(), mixtures.load(read_corpus(args.valid), spectra.rate, args.cache))
     elif given:
         train, valid = hold_out(clips, 0.05, at_most=500)
     elif len(clips.groups(voice)) >= 40:  # with fewer, every voice is worth more in training

@@ -13,7 +13,7 @@ from minispeech import checkpoint, flags
 from minispeech.data import demo, keywords, scenes
 from minispeech.data.corpus import read_corpus
 from minispeech.errors import InputError, clean_exit, warn
-from minispeech.models.dfsmn import DFSMN, PRESETS, frame_loss, keyword_scores
+from minispeech.models.dfsmn import DFSMN, PRESETS, detection_loss, frame_loss, keyword_scores
 from minispeech.pictures import save_picture
 from minispeech.spot import MAX_GAP_ROWS, calibrate
 from minispeech.trainer import Trainer
@@ -54,6 +54,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         help="an hour, over all keywords; sets the thresholds",
     )
     add("--states", type=flags.number(int, 2, 16), default=4, help="ordered states in each keyword")
+    add("--detection-weight", type=flags.SIZE, default=0.0, help="of the loss on each scene's best score")
     add("--mics", type=flags.number(int, 1, 16), default=2, help="microphones in a multi-channel scene")
     add(
         "--mic-spacing",
@@ -70,8 +71,15 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         type=flags.COUNT,
         help="batches of validation scenes (default: to suit --false-alarms and the audio)",
     )
-    add("--stage", type=flags.setting, nargs="+", action="extend", metavar="STAGE.RANGE=LOW,HIGH",
-        help=f"such as hard.snr_db=-10,5; the ranges are {', '.join(asdict(scenes.STAGES['easy']))} (default: see docs/kws.md)")  # fmt: skip
+    add(
+        "--stage",
+        type=flags.setting,
+        nargs="+",
+        action="extend",
+        metavar="STAGE.RANGE=LOW,HIGH",
+        help=f"such as hard.snr_db=-10,5; the ranges are {', '.join(asdict(scenes.STAGES['easy']))} (default: see "
+        "docs/kws.md)",
+    )
     args = flags.parse(parser, argv, "kws", RECIPES)
     if args.data and not args.keywords:
         parser.error("--data needs --keywords: the names of the folders that hold your words")
@@ -85,7 +93,8 @@ def stages(args: argparse.Namespace) -> dict[str, scenes.Stage]:
         stage, _, quantity = name.partition(".")
         if stage not in chosen or quantity not in asdict(chosen[stage]):
             raise InputError(
-                f"--stage {name}: give one of {', '.join(chosen)}, a dot, and one of {', '.join(asdict(chosen['easy']))}"
+                f"--stage {name}: give one of {', '.join(chosen)}, a dot, "
+                f"and one of {', '.join(asdict(chosen['easy']))}"
             )
         pair = isinstance(limits, tuple) and len(limits) == 2 and all(isinstance(x, int | float) for x in limits)
         if not pair or limits[0] > limits[1] or (limits[0] <= 0 and not quantity.endswith("_db")):
@@ -109,7 +118,8 @@ def prepare(args: argparse.Namespace) -> tuple[scenes.Scenes, scenes.Scenes]:
     supported = max(1 / max(hours, 1e-9), len(args.keywords) / (n_batches * args.batch_size * SCENE_HOURS))
     if args.false_alarms < supported:
         warn(
-            f"{60 * hours:.1f} minutes of held-out speech are too little to calibrate {args.false_alarms:g} false alarms an hour; expect more, or add --negatives"
+            f"{60 * hours:.1f} minutes of held-out speech are too little to calibrate {args.false_alarms:g} false "
+            "alarms an hour; expect more, or add --negatives"
         )
     rooms = keywords.measured_rooms(args.rooms) if args.rooms else []
     train_set = scenes.Scenes(
@@ -128,7 +138,7 @@ def prepare(args: argparse.Namespace) -> tuple[scenes.Scenes, scenes.Scenes]:
 
 def validate(trainer: Trainer, model: DFSMN, valid_set: scenes.Scenes, args: argparse.Namespace) -> dict[str, Any]:
     """Score the held-out scenes, and set each keyword's threshold from the scenes that lack it."""
-    rows, peaks = [], []
+    rows, peaks = [], list[tuple[int, list[float]]]()
     for features, labels, spoken in trainer.held_out(valid_set):
         logits = model(features)
         scores, _ = keyword_scores(logits.log_softmax(2), args.states, MAX_GAP_ROWS)
@@ -189,10 +199,10 @@ def main(argv: list[str] | None = None) -> None:
     if trainer.validation_due:
         trainer.checkpoint(validate(trainer, model, valid_set, args))
     for _epoch in trainer.epochs():
-        for features, labels, _ in trainer.batches(train_set):
+        for features, labels, spoken in trainer.batches(train_set):
             with trainer.autocast():
                 logits = model(features)
-            loss = frame_loss(logits, labels)
+            loss = frame_loss(logits, labels) + args.detection_weight * detection_loss(logits, spoken, args.states)
             trainer.backward(loss)
             trainer.step()
             trainer.log(loss=loss)

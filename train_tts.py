@@ -4,6 +4,8 @@ import argparse
 from dataclasses import asdict
 from typing import Any
 
+import torch
+
 from minispeech import audio, checkpoint, flags
 from minispeech.data import sentences, text
 from minispeech.data.cache import Clips, hold_out
@@ -30,11 +32,18 @@ RECIPES = {
     "tacotron small": SMALL,
     "diffspeech small": SMALL,
     "tacotron paper": PAPER | dict(features="ttslearn", steps=100_000, batch_frames=16_000, eps=1e-6, warmup_steps=0),
-    "diffspeech paper": PAPER | dict(
-        features="natspeech", steps=260_000, batch_frames=40_000, optimizer="adamw", beta2=0.98, warmup_steps=4000,
-        decay_every=150_000, diffusion_share=0.6,
+    "diffspeech paper": PAPER
+    | dict(
+        features="natspeech",
+        steps=260_000,
+        batch_frames=40_000,
+        optimizer="adamw",
+        beta2=0.98,
+        warmup_steps=4000,
+        decay_every=150_000,
+        diffusion_share=0.6,
     ),
-}  # fmt: skip
+}
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -65,10 +74,7 @@ def prepare(args: argparse.Namespace, inherited: dict[str, Any]) -> tuple[Clips,
     phonemes = args.phonemes or dumped or inherited.get("phonemes", False)
     clips = sentences.load(corpus, settings, phonemes, args.cache)
     if args.valid:
-        train, valid = (
-            clips.where(lambda u: u.split != "test") or clips,
-            sentences.load(read_corpus(args.valid), settings, phonemes, args.cache),
-        )
+        train, valid = (clips.trainable(), sentences.load(read_corpus(args.valid), settings, phonemes, args.cache))
     else:  # by sentence where there are enough, so that no voice has trained on a validation text
         varied = len(clips.groups(lambda u: u.text)) > 20
         train, valid = hold_out(
@@ -120,7 +126,8 @@ def validate(
     scores = trainer.mean(rows)
     if trainer.progress > 0.25 and scores["alignment"] < 0.4:
         trainer.say(
-            f"warning: attention is not forming (alignment {scores['alignment']:.2f}); check that transcripts match the audio"
+            f"warning: attention is not forming (alignment {scores['alignment']:.2f}); "
+            "check that transcripts match the audio"
         )
     return scores
 
@@ -166,7 +173,7 @@ def main(argv: list[str] | None = None) -> None:
             )
             with trainer.autocast():
                 losses, _ = model.losses(*batch, **stage)
-            loss = sum(losses.values())
+            loss = torch.stack(list(losses.values())).sum()
             trainer.backward(loss)
             trainer.step()
             trainer.log(loss=loss, **losses)

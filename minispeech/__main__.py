@@ -61,7 +61,8 @@ def run_separate(args: argparse.Namespace) -> None:
         waves, rate = inputs.stream(utterance)
         if rate > separator.rate:
             say(
-                f"note: {utterance.path}: the model hears up to {separator.rate // 2} Hz, so the outputs lack what is above"
+                f"note: {utterance.path}: the model hears up to {separator.rate // 2} Hz, "
+                "so the outputs lack what is above"
             )
         masks: list[np.ndarray] | None = [] if args.masks else None
         paths = [output(f"_s{k + 1}.wav") for k in range(separator.speakers)]
@@ -94,7 +95,8 @@ def run_synthesize(args: argparse.Namespace) -> None:
             todo.append((f"{index:04d}", line))
         else:
             say(
-                f"error: {args.text_file or '--text'}:{number}: nothing to say in {line[:40]!r}; write words in the model's symbols"
+                f"error: {args.text_file or '--text'}:{number}: nothing to say in {line[:40]!r}; "
+                "write words in the model's symbols"
             )
     args.out.mkdir(parents=True, exist_ok=True)
     for start in range(0, len(todo), synthesize.BATCH_SIZE):

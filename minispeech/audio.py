@@ -2,9 +2,9 @@
 
 import contextlib
 import functools
+import io
 import math
 import os
-import io
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path

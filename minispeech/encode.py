@@ -50,7 +50,7 @@ class UnitEncoder:
         """Encode a recording that arrives in blocks. Only its mels and the result are ever held whole."""
         mono = (audio.mono(audio.as_wave(wave, rate)) for wave in waves)
         blocks, model = crops.features(audio.resampled(mono, rate, crops.RATE), self._kind)[::-1], self._model
-        units, contexts, inputs, state = [], [], [], None
+        units, contexts, inputs, state = list[np.ndarray](), [], [], None
         before = blocks[-1][:0]
         while blocks:
             mels = blocks.pop()  # an even number of frames, but for the last

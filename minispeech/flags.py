@@ -141,8 +141,8 @@ def parse(flags: argparse.ArgumentParser, argv: list[str] | None, task: str, rec
     for action in flags._actions:
         if action.help and "(default" not in action.help and action.dest != "help":
             values = {name: recipe.get(action.dest, action.default) for name, recipe in recipes.items()}
-            each = [f"{value} for {name}" for name, value in values.items()]
-            action.help += f" (default: {', '.join(each) if len(set(map(str, values.values()))) > 1 else next(iter(values.values()))})"
+            each, distinct = [f"{value} for {name}" for name, value in values.items()], set(map(str, values.values()))
+            action.help += f" (default: {', '.join(each if len(distinct) > 1 else distinct)})"
     given = flags.parse_args(argv)
     name = " ".join(filter(None, [getattr(given, "model", None), given.preset or "small"]))
     flags.set_defaults(**recipes[name])
@@ -170,7 +170,7 @@ def corpus(args: argparse.Namespace) -> Corpus:
 def sizes(
     args: argparse.Namespace, model: type, presets: Recipes, inherited: Mapping[str, Any] | None, **fixed: Any
 ) -> dict[str, Any]:
-    """Every keyword of `model`: the preset's or those `inherited` from --init, then --set, then what the data `fixed`."""
+    """Every keyword of `model`: the preset's or those `inherited` from --init, then --set, then the `fixed`."""
     defaults = {name: p.default for name, p in inspect.signature(model).parameters.items() if name not in fixed}
     chosen = defaults | dict(inherited if inherited and not args.preset else presets[args.preset or "small"])
     for name, value in args.set or []:

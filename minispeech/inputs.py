@@ -41,7 +41,7 @@ def gather(paths: Sequence[Path]) -> tuple[list[Utterance], int]:
 def for_each(
     paths: Sequence[Path], work: Callable[[Utterance, Callable[[str], Path]], None], out: Path = Path()
 ) -> None:
-    """Call `work(utterance, output)`, where `output(ending)` is a path under `out`. Bad files exit 2, after the rest."""
+    """Call `work(utterance, output)`, where `output(ending)` is a path under `out`. Any bad file exits 2 at the end."""
     utterances, failures = gather(paths)
     inputs, done = {utterance.path.resolve() for utterance in utterances}, 0
     for utterance in utterances:

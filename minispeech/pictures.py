@@ -11,7 +11,7 @@ RAMP = np.array([(8, 6, 40), (85, 30, 125), (200, 65, 95), (250, 150, 55), (252,
 
 
 def save_picture(path: Path, *panels: Tensor | np.ndarray, width: int = 900, height: int = 160) -> None:
-    """Stack panels, with time across and the second axis upwards. Each is (time, rows), or (time, rows, 3) for colour."""
+    """Stack panels, time across and rows upwards. Each is (time, rows), or (time, rows, 3) for colour."""
     strips = []
     for panel in panels:
         values = np.nan_to_num(

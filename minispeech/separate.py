@@ -122,7 +122,7 @@ class Separator:
         return np.concatenate(list(self.stream([wave], rate))).T
 
     def picture(self, path: Path, wave: np.ndarray, rate: int) -> None:
-        """Draw the first window: its spectrogram, masks, and embeddings' first three principal components as colours."""
+        """Draw the first window: spectrogram, masks, and the embeddings' principal components as colours."""
         draw(
             path,
             *self._analyse(

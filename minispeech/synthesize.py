@@ -50,7 +50,7 @@ class Synthesizer:
         self.symbols: list[str] = config["symbols"]
         self.speakers: list[str] = config["speakers"]
         self.rate = self._settings.rate
-        self._controls = dict(speed=speed, semitones=semitones, sampling_steps=sampling_steps)
+        self._controls: dict[str, Any] = dict(speed=speed, semitones=semitones, sampling_steps=sampling_steps)
         if not 0.1 <= speed <= 10:
             raise InputError(f"speed {speed} is out of range; give 0.1 to 10")
         if isinstance(self._model, Tacotron2) and (speed != 1 or semitones or sampling_steps is not None):
@@ -73,7 +73,8 @@ class Synthesizer:
         symbols, known = text.split_symbols(line, self._phonemes), set(self.symbols) - set(text.SPECIAL)
         if unknown := sorted(set(symbols) - known):
             warn(
-                f"{line[:40]!r}: left out symbols that the model never saw: {' '.join(map(repr, unknown))}; spell them out"
+                f"{line[:40]!r}: left out symbols that the model never saw: {' '.join(map(repr, unknown))}; "
+                "spell them out"
             )
             symbols = text.split_symbols((" " * self._phonemes).join(s for s in symbols if s in known), self._phonemes)
         if not self.can_say(line):
@@ -90,7 +91,8 @@ class Synthesizer:
             mels, lengths, _, stopped = self._model.generate(*inputs, self._seed)
             for piece in (piece for piece, done in zip(pieces, stopped, strict=True) if not done):
                 warn(
-                    f"{(' ' * self._phonemes).join(piece)[:40]!r}: reached the step cap without stopping; train for longer"
+                    f"{(' ' * self._phonemes).join(piece)[:40]!r}: reached the step cap without stopping; "
+                    "train for longer"
                 )
         return [mel[:length].cpu() for mel, length in zip(mels, lengths, strict=True)]
 

@@ -24,7 +24,6 @@ import multiprocessing
 import os
 import random
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -231,10 +230,14 @@ class Trainer:
             if self._finished:
                 return
 
-    def autocast(self) -> contextlib.AbstractContextManager[Any]:
-        return (
-            contextlib.nullcontext() if self._dtype == torch.float32 else torch.autocast(self.device.type, self._dtype)
-        )
+    @contextlib.contextmanager
+    def autocast(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if self._dtype != torch.float32:
+                stack.enter_context(torch.autocast(self.device.type, self._dtype))
+                # Under autocast, oneDNN's LSTM raises on CPUs that lack half-precision instructions.
+                stack.enter_context(torch.backends.mkldnn.flags(enabled=False, allow_tf32=None))
+            yield
 
     def backward(self, loss: Tensor) -> None:
         self._loss = self._loss + loss.detach().float()
@@ -336,7 +339,7 @@ class Trainer:
         """Release the folder and the workers. The end of `epochs` does this."""
         if self._pool:
             self._pool.shutdown(cancel_futures=True)
-        for resource in (self._bar, self._board, self._folder and self._folder.lock):
+        for resource in (self._bar, self._board, self._folder.lock if self._folder else None):
             if resource is not None:
                 resource.close()
 

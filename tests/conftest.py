@@ -1,5 +1,6 @@
 import importlib
 import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,9 @@ SHARED = ROOT.parent / "shared"
 os.environ["OMP_NUM_THREADS"] = "1"  # for subprocesses: tests run side by side
 os.environ["PYTHONPATH"] = str(ROOT)
 torch.set_num_threads(1)
+
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 
 # For each model: its script, and flags that make it tiny.
 TINY = {

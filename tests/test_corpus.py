@@ -9,49 +9,110 @@ from minispeech.errors import InputError
 
 # For each layout: its files (a name, or a name and its text), and the (name, speaker, text, split) it must give.
 LAYOUTS = {
-    "flat folder": (["a.wav", "B.1.MP3", "._a.wav", ".DS_Store", "Thumbs.db", "__MACOSX/c.wav", "README.txt"], [("B.1", "", "", ""), ("a", "", "", "")]),
-    "a folder per speaker or word": (["all/ann/x.wav", "all/bo/day 1/x.ogg"], [("all/ann/x", "ann", "", ""), ("all/bo/day 1/x", "bo", "", "")]),
-    "audio with transcripts beside it": (["a.wav", ("a.txt", "One\r\nline\r\n"), "b.flac", ("b.LAB", "two")], [("a", "", "One line", ""), ("b", "", "two", "")]),
+    "flat folder": (
+        ["a.wav", "B.1.MP3", "._a.wav", ".DS_Store", "Thumbs.db", "__MACOSX/c.wav", "README.txt"],
+        [("B.1", "", "", ""), ("a", "", "", "")],
+    ),
+    "a folder per speaker or word": (
+        ["all/ann/x.wav", "all/bo/day 1/x.ogg"],
+        [("all/ann/x", "ann", "", ""), ("all/bo/day 1/x", "bo", "", "")],
+    ),
+    "audio with transcripts beside it": (
+        ["a.wav", ("a.txt", "One\r\nline\r\n"), "b.flac", ("b.LAB", "two")],
+        [("a", "", "One line", ""), ("b", "", "two", "")],
+    ),
     "LJSpeech": (
-        ["ann/wavs/1.wav", ("ann/metadata.csv", "1|In 1908|In nineteen oh eight"), "bo/wavs/1.wav", ("bo/metadata.csv", "1|Hi")],
+        [
+            "ann/wavs/1.wav",
+            ("ann/metadata.csv", "1|In 1908|In nineteen oh eight"),
+            "bo/wavs/1.wav",
+            ("bo/metadata.csv", "1|Hi"),
+        ],
         [("ann/wavs/1", "ann", "In nineteen oh eight", ""), ("bo/wavs/1", "bo", "Hi", "")],
     ),
     "LibriSpeech": (
-        ["train-clean-100/19/198/19-198-0000.flac", ("train-clean-100/19/198/19-198.trans.txt", "19-198-0000 NORTHANGER ABBEY"),
-         "dev-clean/84/1/84-1-0001.flac", ("dev-clean/84/1/84-1.trans.txt", "84-1-0001 GO"), "SPEAKERS.TXT"],
-        [("dev-clean/84/1/84-1-0001", "84", "GO", "valid"), ("train-clean-100/19/198/19-198-0000", "19", "NORTHANGER ABBEY", "train")],
+        [
+            "train-clean-100/19/198/19-198-0000.flac",
+            ("train-clean-100/19/198/19-198.trans.txt", "19-198-0000 NORTHANGER ABBEY"),
+            "dev-clean/84/1/84-1-0001.flac",
+            ("dev-clean/84/1/84-1.trans.txt", "84-1-0001 GO"),
+            "SPEAKERS.TXT",
+        ],
+        [
+            ("dev-clean/84/1/84-1-0001", "84", "GO", "valid"),
+            ("train-clean-100/19/198/19-198-0000", "19", "NORTHANGER ABBEY", "train"),
+        ],
     ),
     "LibriTTS": (
-        ["19/198/19_198_000000_000002.wav", ("19/198/19_198_000000_000002.normalized.txt", "Chapter one."),
-         ("19/198/19_198_000000_000002.original.txt", "Chapter 1."), ("19/198/19_198.trans.tsv", "19_198_000000_000002\ta\tb")],
+        [
+            "19/198/19_198_000000_000002.wav",
+            ("19/198/19_198_000000_000002.normalized.txt", "Chapter one."),
+            ("19/198/19_198_000000_000002.original.txt", "Chapter 1."),
+            ("19/198/19_198.trans.tsv", "19_198_000000_000002\ta\tb"),
+        ],
         [("19/198/19_198_000000_000002", "19", "Chapter one.", "")],
     ),
     "VCTK": (
-        ["wav48_silence_trimmed/p225/p225_001_mic1.flac", "wav48_silence_trimmed/p225/p225_001_mic2.flac", ("txt/p225/p225_001.txt", "Call.\n")],
+        [
+            "wav48_silence_trimmed/p225/p225_001_mic1.flac",
+            "wav48_silence_trimmed/p225/p225_001_mic2.flac",
+            ("txt/p225/p225_001.txt", "Call.\n"),
+        ],
         [("wav48_silence_trimmed/p225/p225_001_mic1", "p225", "Call.", "")],
     ),
     "Speech Commands": (
-        ["no/aa_nohash_0.wav", "yes/aa_nohash_0.wav", "yes/bb_nohash_1.wav", "_background_noise_/tap.wav",
-         ("validation_list.txt", "yes/bb_nohash_1.wav\n"), ("testing_list.txt", "no\\aa_nohash_0.wav\r\n")],
-        [("no/aa_nohash_0", "aa", "", "test"), ("yes/aa_nohash_0", "aa", "", ""), ("yes/bb_nohash_1", "bb", "", "valid")],
+        [
+            "no/aa_nohash_0.wav",
+            "yes/aa_nohash_0.wav",
+            "yes/bb_nohash_1.wav",
+            "_background_noise_/tap.wav",
+            ("validation_list.txt", "yes/bb_nohash_1.wav\n"),
+            ("testing_list.txt", "no\\aa_nohash_0.wav\r\n"),
+        ],
+        [
+            ("no/aa_nohash_0", "aa", "", "test"),
+            ("yes/aa_nohash_0", "aa", "", ""),
+            ("yes/bb_nohash_1", "bb", "", "valid"),
+        ],
     ),
     "Kaldi": (
-        ["audio/r 1.wav", ("wav.scp", "r1 audio/r 1.wav"), ("segments", "u1 r1 0 1.5\nu2\tr1  1.5 -1"), ("text", "u1 a b\nu2 c"), ("utt2spk", "u1 s\nu2 t")],
+        [
+            "audio/r 1.wav",
+            ("wav.scp", "r1 audio/r 1.wav"),
+            ("segments", "u1 r1 0 1.5\nu2\tr1  1.5 -1"),
+            ("text", "u1 a b\nu2 c"),
+            ("utt2spk", "u1 s\nu2 t"),
+        ],
         [("u1", "s", "a b", ""), ("u2", "t", "c", "")],
     ),
     "list": (  # Common Voice
-        ["clips/a.mp3", "clips/b.mp3", "clips/c.mp3", ("clip_durations.tsv", "clip\tduration[ms]\na.mp3\t5"),
-         ("train.tsv", 'client_id\tpath\tsentence\tup_votes\nx\ta.mp3\t"Hi\t2'), ("dev.tsv", "client_id\tpath\tsentence\ny\tb.mp3\tHo"),
-         ("invalidated.tsv", "client_id\tpath\tsentence\nz\tc.mp3\tBad")],
+        [
+            "clips/a.mp3",
+            "clips/b.mp3",
+            "clips/c.mp3",
+            ("clip_durations.tsv", "clip\tduration[ms]\na.mp3\t5"),
+            ("train.tsv", 'client_id\tpath\tsentence\tup_votes\nx\ta.mp3\t"Hi\t2'),
+            ("dev.tsv", "client_id\tpath\tsentence\ny\tb.mp3\tHo"),
+            ("invalidated.tsv", "client_id\tpath\tsentence\nz\tc.mp3\tBad"),
+        ],
         [("clips/b", "y", "Ho", "valid"), ("clips/a", "x", '"Hi', "train")],
     ),
-    "ready mixtures": (["tr/mix/a.wav", "tr/s1/a.wav", "tr/s2/a.wav", "cv/mix_clean/b.wav", "cv/s1/b.wav", "cv/s2/b.wav"], None),
-    "Kaldi mixtures": (["m.wav", "x.wav", "y.wav", ("mix.scp", "k m.wav"), ("spk1.scp", "k x.wav"), ("spk2.scp", "k y.wav")], None),
+    "ready mixtures": (
+        ["tr/mix/a.wav", "tr/s1/a.wav", "tr/s2/a.wav", "cv/mix_clean/b.wav", "cv/s1/b.wav", "cv/s2/b.wav"],
+        None,
+    ),
+    "Kaldi mixtures": (
+        ["m.wav", "x.wav", "y.wav", ("mix.scp", "k m.wav"), ("spk1.scp", "k x.wav"), ("spk2.scp", "k y.wav")],
+        None,
+    ),
     "VQ-CPC list": (
-        ["english/unit/S1_1.wav", ("train.json", json.dumps([["english/unit/S1_1", 0.5, 2.0, "2019/english/train/S1/S1_1"]], indent=1))],
+        [
+            "english/unit/S1_1.wav",
+            ("train.json", json.dumps([["english/unit/S1_1", 0.5, 2.0, "2019/english/train/S1/S1_1"]], indent=1)),
+        ],
         [("S1_1", "S1", "", "train")],
     ),
-}  # fmt: skip
+}
 
 
 def build(folder, files):

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 import toy
-from conftest import ROOT, same_weights, weights
+from conftest import ROOT, TORCHRUN, same_weights, weights
 from torch import nn
 
 from minispeech import checkpoint
@@ -32,20 +32,11 @@ def crash_at(step):
 
 
 def launch(*runs, ranks=1):
-    launcher = (
-        [
-            "-m",
-            "torch.distributed.run",
-            "--nproc-per-node",
-            str(ranks),
-            "--rdzv-backend=c10d",
-            "--rdzv-endpoint=127.0.0.1:0",
-            "--local-addr=127.0.0.1",
-        ]
-        if ranks > 1
-        else []
-    )
-    command = [sys.executable, *launcher, toy.__file__, *(json.dumps(run, default=str) for run in runs)]
+    command = [
+        *(TORCHRUN if ranks == 2 else [sys.executable]),
+        toy.__file__,
+        *(json.dumps(r, default=str) for r in runs),
+    ]
     return subprocess.run(command, capture_output=True, text=True, timeout=200)
 
 

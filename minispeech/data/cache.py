@@ -85,6 +85,10 @@ class Clips:
     def where(self, wanted: Callable[[Utterance], bool]) -> "Clips":
         return self.select(i for i, utterance in enumerate(self.utterances) if wanted(utterance))
 
+    def trainable(self) -> "Clips":
+        """All but the test split, unless the user has pointed at nothing else."""
+        return self.where(lambda u: u.split != "test") or self
+
     def cut(self, index: int, first: int, rows: int) -> "Clips":
         path, width, start, _ = self._places[index]
         return Clips([self.utterances[index]], [(path, width, start + first, rows)])
@@ -191,7 +195,8 @@ def cached(
     if os.environ.get("RANK", "0") == "0":
         speakers = len({u.speaker for u in usable} - {""}) or "no named"
         say(
-            f"{corpus.root}: {corpus.layout}, {speakers} speakers, {len(usable)} files, {first / rows_per_second / 3600:.2f} h, {len(skipped)} skipped"
+            f"{corpus.root}: {corpus.layout}, {speakers} speakers, {len(usable)} files, "
+            f"{first / rows_per_second / 3600:.2f} h, {len(skipped)} skipped"
         )
         for line in corpus.notes + [f"skipped {line}" for line in skipped[:20]]:
             say(f"  {line}")
@@ -200,7 +205,8 @@ def cached(
             say(f"  all {len(skipped)} are listed in {data.with_suffix('.txt')}")
     if len(skipped) > len(usable):
         raise InputError(
-            f"{corpus.root}: only {len(usable)} of {len(usable) + len(skipped)} entries are usable; mend or remove those above"
+            f"{corpus.root}: only {len(usable)} of {len(usable) + len(skipped)} entries are usable; "
+            "mend or remove those above"
         )
     return Clips(usable, places)
 
@@ -216,7 +222,7 @@ def hold_out(
 
     A test split is left out of both. The choice depends on names alone, not on the seed.
     """
-    clips = clips.where(lambda u: u.split != "test") or clips
+    clips = clips.trainable()
     train, valid = clips.where(lambda u: u.split != "valid"), clips.where(lambda u: u.split == "valid")
     if train and valid:
         return train, valid
@@ -224,7 +230,8 @@ def hold_out(
     count = min(max(round(share * len(names)), at_least), at_most)
     if len(names) <= count:
         raise InputError(
-            f"{clips.utterances[0].path.parent}: {len(names)} usable recordings cannot give a training and a validation set; add more"
+            f"{clips.utterances[0].path.parent}: {len(names)} usable recordings cannot give a training and a "
+            "validation set; add more"
         )
     held = set(names[:count])
     return clips.where(lambda u: key(u) not in held), clips.where(lambda u: key(u) in held)

@@ -65,7 +65,7 @@ def read_corpus(path: str | Path) -> Corpus:
     elif path.suffix == ".scp":
         found = _kaldi(corpus, path)
     else:
-        found = _table(corpus, path, *_rows(path))
+        found = _from_folders(corpus, _table(corpus, path, *_rows(path)))
     if not found:
         cause = corpus.skipped[0] if corpus.skipped else "give a folder of audio files, or a list of ones that exist"
         raise InputError(f"{path}: no audio found; {cause}")
@@ -80,13 +80,11 @@ def _split_of(name: str) -> str:
 
 def _utterance(corpus: Corpus, path: Path, layout: str) -> Utterance:
     corpus.layouts.add(layout)
-    inside = path.is_relative_to(corpus.root) and ".." not in path.relative_to(corpus.root).parts
-    relative = (
-        path.relative_to(corpus.root)
-        if inside and (corpus.root.is_absolute() or not path.is_absolute())
-        else Path(path.name)
-    )
-    return Utterance(nfc(relative.with_suffix("").as_posix()), path)
+    return Utterance(_name(path, corpus.root), path)
+
+
+def _name(path: Path, root: Path) -> str:
+    return nfc(os.path.splitext(os.path.relpath(path, root))[0].replace(os.sep, "/"))
 
 
 def _from_folders(corpus: Corpus, utterances: list[Utterance]) -> list[Utterance]:
@@ -300,7 +298,7 @@ def _tables(corpus: Corpus, folder: Path, files: list[Path]) -> list[Utterance]:
 def _table(corpus: Corpus, table: Path, rows: list[Row], finder: Finder) -> list[Utterance]:
     found: dict[tuple[Path, float, float | None], tuple[int, Utterance]] = {}
     for number, cells in rows:
-        where, layout = f"{table}:{number}", "VQ-CPC list" if "dump" in cells else "list"
+        where = f"{table}:{number}"
         start_s, end_s = _span(where, *(cells.get(column, "") for column in ("start", "end", "duration")))
         path = finder.find(cells["path"], where) if cells.get("path") else None
         if "dump" in cells and path is None:  # out_path starts at the folder that holds the datasets, or further up
@@ -309,18 +307,21 @@ def _table(corpus: Corpus, table: Path, rows: list[Row], finder: Finder) -> list
         if path is None:
             corpus.skipped.append(f"{where}: no audio named {cells.get('path', '')!r}; check the name")
             continue
+        like_ljspeech = cells.keys() == {"path", "text"} and path.parent.name == "wavs"
+        corpus.layouts.add("VQ-CPC list" if "dump" in cells else "LJSpeech" if like_ljspeech else "list")
         speaker, text, label = (tidy(cells.get(column, "")) for column in ("speaker", "text", "label"))
-        whole = _utterance(
-            corpus, path, "LJSpeech" if cells.keys() == {"path", "text"} and "wavs" in path.parts else layout
-        )
-        name = Path(cells["dump"]).name if "dump" in cells else whole.name
-        utterance = Utterance(name, path, speaker, text, label, _split_of(cells.get("split", "")), start_s, end_s)
+        name, split = Path(cells.get("dump", "")).name, _split_of(cells.get("split", ""))
+        utterance = Utterance(name, path, speaker, text, label, split, start_s, end_s)
         first, earlier = found.setdefault((path, start_s, end_s), (number, utterance))
         if earlier != utterance:
             raise InputError(f"{where}: {cells['path']} is also on line {first} with other values; keep one")
-    uses = Counter(u.name for _, u in found.values())
+    folders = {os.path.abspath(path.parent) for path, _, _ in found}
+    inside = all(Path(folder).is_relative_to(os.path.abspath(corpus.root)) for folder in folders)
+    root = corpus.root if inside else Path(os.path.commonpath(list(folders)))  # a list may lie apart from its audio
+    uses = Counter(path for path, _, _ in found)
     return [
-        replace(u, name=f"{u.name}-{u.start_s:.2f}") if uses[u.name] > 1 and u.end_s else u for _, u in found.values()
+        replace(u, name=u.name or _name(u.path, root) + f"-{u.start_s:.2f}" * (uses[u.path] > 1))
+        for _, u in found.values()
     ]
 
 

@@ -32,7 +32,7 @@ def features(waves: Iterable[np.ndarray], kind: str) -> list[Tensor]:
             yield joined[1:] - np.float32(0.97) * joined[:-1]
             previous = joined[-1:]
 
-    blocks = list(log_mel_stream(emphasised() if kind == "upstream" else waves, FEATURES[kind]))
+    blocks = list(filter(len, log_mel_stream(emphasised() if kind == "upstream" else waves, FEATURES[kind])))
     top = max(float(block.max()) for block in blocks)
     if kind == "upstream":  # as if scaled to a peak of 0.999; then dB / 80 + 1, at most 80 dB down
         gain = math.log10(0.999 / peak)

@@ -58,7 +58,8 @@ def _word(utterance: Utterance) -> np.ndarray:
     first, last = find_word(wave, RATE)
     if not 0.1 <= (last - first) / RATE <= MAX_WORD_SECONDS:
         raise InputError(
-            f"{utterance.path}: its sound lasts {(last - first) / RATE:.2f} s; a keyword takes 0.1 to {MAX_WORD_SECONDS:g} s"
+            f"{utterance.path}: its sound lasts {(last - first) / RATE:.2f} s; "
+            f"a keyword takes 0.1 to {MAX_WORD_SECONDS:g} s"
         )
     return np.pad(wave, MARGIN)[first : last + 2 * MARGIN]
 
@@ -105,12 +106,11 @@ def load(
         if label and (not own or len(own) + len(given or []) < 2):
             names = sorted({u.label or u.text for u in data.utterances} - {""})[:20]
             raise InputError(
-                f"{data.root}: {len(own or [])} recordings of {label!r}; put at least 2 in a folder of that name. Found: {names}"
+                f"{data.root}: {len(own or [])} recordings of {label!r}; "
+                f"put at least 2 in a folder of that name. Found: {names}"
             )
         if own:
-            parts = (
-                (own.where(lambda u: u.split != "test") or own, given) if given else _split(own, 0.1 if label else 0.25)
-            )
+            parts = (own.trainable(), given) if given else _split(own, 0.1 if label else 0.25)
             for sounds, part in zip((train_sounds, valid_sounds), parts, strict=True):
                 (sounds.keywords if label else sounds.speech).append(part)
     extras = [("speech", read_corpus(path)) for path in negatives] + [("noise", read_corpus(path)) for path in noise]

@@ -163,7 +163,8 @@ def read_table(path: Path, is_audio: Callable[[str], bool]) -> list[Row]:
                         cell and not name and k for k, (name, cell) in enumerate(zip(header, cells, strict=False))
                     ):
                         raise InputError(
-                            f"{path}:{number}: more cells than the header has names; quote text that holds {separator!r}"
+                            f"{path}:{number}: more cells than the header has names; "
+                            f"quote text that holds {separator!r}"
                         )
                 return [(n, _named(dict(zip(header, cells, strict=False)))) for n, cells in rows if cells != header]
         if is_audio(line.strip('"')):

@@ -83,7 +83,8 @@ class Mixtures:
         self.ready, self.voices = bool(clips.utterances[0].sources), list(clips.groups(voice).values())
         if not self.ready and len(self.voices) < n_speakers:
             raise InputError(
-                f"{clips.utterances[0].path.parent}: {len(self.voices)} speakers cannot make mixtures of {n_speakers}; give a folder for each speaker"
+                f"{clips.utterances[0].path.parent}: {len(self.voices)} speakers cannot make mixtures of "
+                f"{n_speakers}; give a folder for each speaker"
             )
         count = len(clips) if self.ready else clips.lengths.sum() / HEADROOM / self.samples / n_speakers
         self.n_batches = n_batches or int(np.ceil(count / batch_size))

@@ -1,5 +1,7 @@
 """Keyword scenes made on the fly: words and other speech in a room, with noise, a second talker or playback echo."""
 
+import functools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -33,8 +35,8 @@ class Stage:
 
 STAGES = {
     "easy": Stage((10, 30), (15, 30), (15, 30), (0.15, 0.4), (0.5, 2), (0.9, 1.1)),
-    "normal": Stage((-3, 25), (6, 25), (6, 25), (0.15, 0.8), (0.5, 5), (0.82, 1.2)),
-    "hard": Stage((-6, 18), (4, 20), (4, 20), (0.2, 1.0), (1, 6), (0.8, 1.25)),
+    "normal": Stage((0, 25), (6, 25), (6, 25), (0.15, 0.8), (0.5, 5), (0.82, 1.2)),
+    "hard": Stage((-4, 20), (4, 20), (4, 20), (0.2, 1.0), (1, 6), (0.8, 1.25)),
 }
 
 
@@ -53,16 +55,26 @@ def row_span(settings: MelSettings) -> tuple[int, int]:
     return STRIDE * settings.hop, (SPLICE - 1) * settings.hop + settings.n_fft
 
 
+@functools.lru_cache(maxsize=64)
+def _read_positions(percent: int) -> tuple[np.ndarray, np.ndarray]:
+    whole, hundredths = np.divmod(np.arange(SAMPLES) * percent, 100)
+    return whole, hundredths.astype(np.float32) / 100
+
+
 def _at_speed(wave: np.ndarray, speed: float) -> np.ndarray:
-    samples = torch.tensor(wave[:, 0]).float()[None, None]
-    return F.interpolate(samples, max(int(len(wave) / speed), 1), mode="linear")[0, 0].numpy()
+    """At most a scene's worth, by linear interpolation, with the speed rounded up to a hundredth."""
+    samples, percent = torch.tensor(wave[:, 0]).float().numpy(), math.ceil(100 * speed)
+    if percent == 100:
+        return samples[:SAMPLES]
+    whole, fraction = (values[: (len(wave) - 1) * 100 // percent] for values in _read_positions(percent))
+    return samples.take(whole) + fraction * np.diff(samples).take(whole)
 
 
 def _excerpt(groups: Sequence[Clips], samples: int, speed: float, rng: np.random.Generator) -> np.ndarray:
     """At most `samples` from a random clip. A corpus's chance grows with the square root of its length."""
     weights = np.cumsum([float(clips.lengths.sum()) ** 0.5 for clips in groups])
     clips = groups[int(np.searchsorted(weights, rng.uniform(0, weights[-1])))]
-    wave, needed = clips[int(rng.integers(len(clips)))], int(samples * speed) + 1
+    wave, needed = clips[int(rng.integers(len(clips)))], int(samples * (speed + 0.01)) + 2
     return _at_speed(wave[rng.integers(max(len(wave) - needed, 0) + 1) :][:needed], speed)[:samples]
 
 
@@ -112,11 +124,11 @@ class Scenes:
         return wave, 0 * labels[: len(wave)], -1
 
     def _fill(
-        self, track: np.ndarray, groups: Sequence[Clips], stage: Stage, gain: float, rng: np.random.Generator
+        self, track: np.ndarray, groups: Sequence[Clips], speed: Range, gain: float, rng: np.random.Generator
     ) -> None:
         at = 0
         while groups and len(track) - at > RATE // 10:
-            wave = _excerpt(groups, len(track) - at, rng.uniform(*stage.speed), rng)
+            wave = _excerpt(groups, len(track) - at, rng.uniform(*speed), rng)
             track[at : at + len(wave)] += gain * wave
             at += len(wave) + int(rng.integers(RATE // 8))
 
@@ -129,26 +141,28 @@ class Scenes:
         def gain(ratio_db: Range) -> float:
             return 10 ** (-rng.uniform(*ratio_db) / 20)
 
-        decoy = draw > (0.4 if self.training else 0.15)
-        if not decoy or draw < 0.55 * self.training or not speech:
+        decoy = draw > (0.3 if self.training else 0.15)
+        if not decoy or draw < 0.4 * self.training or not speech:
             wave, states, keyword = self._keyword(stage, decoy, rng)
             at = int(rng.integers(SAMPLES - len(wave) + 1))
             talker[at : at + len(wave)], labels[at : at + len(wave)] = wave, states
             for side in (talker[:at], talker[at + len(wave) :]):
                 if rng.random() < 0.6:
-                    self._fill(side, speech, stage, gain((-3, 6)), rng)
+                    self._fill(side, speech, stage.speed, gain((-3, 6)), rng)
         elif draw < 0.95:
-            self._fill(talker, speech, stage, 1.0, rng)
+            self._fill(talker, speech, stage.speed, 1.0, rng)
         kind = rng.choice(["noise", "talker", "echo", "quiet"], p=[0.74, 0.08, 0.08, 0.1])
         if kind in ("talker", "echo"):
-            self._fill(background, speech, stage, 1.0, rng)
+            self._fill(background, speech, (1, 1), 1.0, rng)
             if kind == "echo":  # a small loudspeaker clips
                 np.tanh(background, out=background)
             background *= gain(stage.sir_db if kind == "talker" else stage.ser_db)
         if kind in ("noise", "talker") and self.sounds.noise and rng.random() < 0.9:
-            self._fill(background, self.sounds.noise, stage, gain(stage.snr_db), rng)
+            self._fill(
+                background, self.sounds.noise, stage.speed if rng.random() < 0.5 else (1, 1), gain(stage.snr_db), rng
+            )
         elif kind != "quiet":
-            background += gain(stage.snr_db) * 2 * (rng.random(SAMPLES, np.float32) - 0.5)
+            background += gain(stage.snr_db) * (rng.random(SAMPLES, np.float32) - 0.5)
         return keyword, kind == "echo"
 
     def _room(self, stage: Stage, n_mics: int, rng: np.random.Generator) -> Tensor:
@@ -180,7 +194,7 @@ class Scenes:
             if self.training
             else FEATURES
         )
-        features, labels, keywords = [], np.zeros((self.batch_size, SAMPLES), np.int16), []
+        features, labels, keywords = [], np.zeros((self.batch_size, SAMPLES), np.int16), list[int]()
         for group in np.array_split(labels, -(-self.batch_size // SCENES_PER_ROOM)):
             tracks, room = np.zeros((len(group), 2, SAMPLES), np.float32), self._room(stage, n_mics, rng)
             found, echoes = zip(

@@ -41,7 +41,8 @@ def load(corpus: Corpus, settings: MelSettings, phonemes: bool, folder: Path | N
     scaler = _dump_scaler(corpus.root) if dumped else None
     if dumped and scaler is None and "org" not in dumped[0].path.parts:
         warn(
-            f"{corpus.root}: no out_tacotron_scaler_mean.npy and _scale.npy, so mels stay normalised and only --save-mel is of use"
+            f"{corpus.root}: no out_tacotron_scaler_mean.npy and _scale.npy, "
+            "so mels stay normalised and only --save-mel is of use"
         )
 
     def compute(u: Utterance) -> np.ndarray:

@@ -97,7 +97,8 @@ def _moments(
     """VᵀWV (B, D, D), VᵀWY (B, D, K) and the diagonal of YᵀWY (B, K). Nothing N × N is formed."""
     if target_index.shape != weights.shape or target_index.numel() != embeddings[..., 0].numel():
         raise ValueError(
-            f"targets {tuple(target_index.shape)} and weights {tuple(weights.shape)} do not fit embeddings {tuple(embeddings.shape)}"
+            f"targets {tuple(target_index.shape)} and weights {tuple(weights.shape)} do not fit embeddings "
+            f"{tuple(embeddings.shape)}"
         )
     w = weights.reshape(len(embeddings), 1, -1).float()
     y = F.one_hot(target_index.reshape(len(embeddings), -1), n_speakers).float()

@@ -21,7 +21,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-__all__ = ["DFSMN", "PRESETS", "frame_loss", "keyword_scores"]
+__all__ = ["DFSMN", "PRESETS", "detection_loss", "frame_loss", "keyword_scores"]
 
 PRESETS: dict[str, dict[str, Any]] = {
     "small": dict(width=128, memory_width=80, left=12, right=1, n_units=5, select_after=0, residual=True),
@@ -135,3 +135,13 @@ def keyword_scores(log_posteriors: Tensor, n_states: int, max_gap: int = 12) -> 
         earlier, offset = F.pad(best, (max_gap, -1), value=-torch.inf).unfold(-1, max_gap, 1).max(-1)
         best, starts = earlier + states[..., state, :], starts.gather(-1, (frames - max_gap + offset).clamp(min=0))
     return (best / n_states).exp().mT, starts.mT
+
+
+def detection_loss(logits: Tensor, spoken: Tensor, n_states: int) -> Tensor:
+    """Binary cross-entropy of each keyword's best score in a scene. `spoken` (B,) is the keyword, or -1.
+
+    Frame loss spends itself on state boundaries; this works on the one path that would miss or falsely fire.
+    """
+    best = keyword_scores(logits.float().log_softmax(2), n_states)[0].amax(1).clamp(1e-12, 1 - 1e-6)  # (B, K)
+    wanted = spoken[:, None] == torch.arange(best.shape[1], device=best.device)
+    return -torch.where(wanted, best.log(), 5 * (1 - best).log()).sum(1).mean()

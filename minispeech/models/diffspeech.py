@@ -30,11 +30,22 @@ __all__ = ["PRESETS", "DiffNet", "DiffSpeech"]
 
 PRESETS: dict[str, dict[str, Any]] = {
     "small": dict(
-        mixer="conv", width=160, hidden_width=384, encoder_layers=6, decoder_layers=5, predictor_width=64, pitch_layers=2,
-        predictor_dropout=0.1, denoiser_width=128, denoiser_layers=4, dilation_cycle=2, shallow_steps=20, residual_std=0.12,
+        mixer="conv",
+        width=160,
+        hidden_width=384,
+        encoder_layers=6,
+        decoder_layers=5,
+        predictor_width=64,
+        pitch_layers=2,
+        predictor_dropout=0.1,
+        denoiser_width=128,
+        denoiser_layers=4,
+        dilation_cycle=2,
+        shallow_steps=20,
+        residual_std=0.12,
     ),
     "paper": {},
-}  # fmt: skip
+}
 
 
 def length_mask(lengths: Tensor, size: int) -> Tensor:
@@ -60,7 +71,7 @@ def take(values: Tensor, path: Tensor) -> Tensor:
 def monotonic_path(scores: Tensor, token_lengths: Tensor, frame_lengths: Tensor) -> Tensor:
     """(B, N, T) -> (B, T): each frame's token on the best path that gives every token, in order, a frame or more."""
     running = scores.float().cumsum(2)
-    best, entries = running[:, 0], []
+    best, entries = running[:, 0], list[Tensor]()
     for row in running.unbind(1)[1:]:  # best[t]: the best path that is on this token at frame t
         gain, entry = F.pad(best - row, (1, -1), value=-1e30).cummax(1)
         best, entries = gain + row, [*entries, entry]
@@ -312,9 +323,19 @@ class DiffSpeech(nn.Module):
             raise ValueError("mixer must be 'attention' or 'conv', and shallow_steps from 1 to diffusion_steps")
         self.shallow_steps, self.residual_std = shallow_steps, residual_std
         self.auxiliary = FastSpeech(
-            n_symbols, n_speakers, n_mels, mixer, width, hidden_width, encoder_layers, decoder_layers,
-            predictor_width, pitch_layers, dropout, predictor_dropout,
-        )  # fmt: skip
+            n_symbols,
+            n_speakers,
+            n_mels,
+            mixer,
+            width,
+            hidden_width,
+            encoder_layers,
+            decoder_layers,
+            predictor_width,
+            pitch_layers,
+            dropout,
+            predictor_dropout,
+        )
         self.denoiser = DiffNet(
             n_mels, n_mels if residual_std else width, denoiser_width, denoiser_layers, dilation_cycle
         )

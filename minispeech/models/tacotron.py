@@ -32,11 +32,20 @@ __all__ = ["PRESETS", "Tacotron2", "alignment_score", "collate", "guided_attenti
 
 PRESETS: dict[str, dict[str, Any]] = {
     "small": dict(
-        attention="window", embedding_width=192, encoder_width=192, speaker_width=16, prenet_width=128,
-        decoder_width=256, attention_width=64, postnet_width=128, postnet_layers=3, dropout=0.15, zoneout=0.0,
+        attention="window",
+        embedding_width=192,
+        encoder_width=192,
+        speaker_width=16,
+        prenet_width=128,
+        decoder_width=256,
+        attention_width=64,
+        postnet_width=128,
+        postnet_layers=3,
+        dropout=0.15,
+        zoneout=0.0,
     ),
     "paper": {},
-}  # fmt: skip
+}
 MAX_FRAMES_PER_TOKEN = 20
 Step = tuple[Tensor, Tensor, Tensor]  # from decoding: r frames (B, r, M), attention (B, N), has it ended (B,)
 
@@ -82,7 +91,7 @@ def alignment_score(attention: Tensor, token_lengths: Tensor, step_lengths: Tens
 def monotonic_path(scores: Tensor, token_lengths: Tensor, frame_lengths: Tensor) -> Tensor:
     """(B, N, T) -> (B, T): each frame's token on the best path that gives every token, in order, a frame or more."""
     running = scores.float().cumsum(2)
-    best, entries = running[:, 0], []
+    best, entries = running[:, 0], list[Tensor]()
     for row in running.unbind(1)[1:]:  # best[t]: the best path that is on this token at frame t
         gain, entry = F.pad(best - row, (1, -1), value=-1e30).cummax(1)
         best, entries = gain + row, [*entries, entry]
@@ -400,7 +409,7 @@ class Tacotron2(nn.Module):
             ConvLayer(n, encoder_width) for n in (embedding_width, encoder_width, encoder_width)
         )
         for layer in self.convs:
-            nn.init.xavier_uniform_(layer.conv.weight, nn.init.calculate_gain("relu"))
+            nn.init.xavier_uniform_(layer.get_parameter("conv.weight"), nn.init.calculate_gain("relu"))
         self.blstm = nn.LSTM(encoder_width, encoder_width // 2, batch_first=True, bidirectional=True)
         self.prenet = Prenet(n_mels, prenet_width, prenet_dropout)
         sizes = encoder_width + speaker_width, prenet_width, decoder_width, attention_width
@@ -415,7 +424,7 @@ class Tacotron2(nn.Module):
         self.to_stop = nn.Linear(decoder_width + sizes[0], r)
         widths = [n_mels, *[postnet_width] * (postnet_layers - 1), n_mels]
         self.postnet: Any = nn.ModuleList(map(ConvLayer, widths, widths[1:]))
-        nn.init.constant_(self.postnet[-1].norm.weight, 0.1)  # a correction should start small
+        nn.init.constant_(self.postnet[-1].get_parameter("norm.weight"), 0.1)  # a correction should start small
 
     def encode(self, tokens: Tensor, token_lengths: Tensor, speakers: Tensor) -> tuple[Tensor, Tensor]:
         """The memory (B, N, W) and its mask (B, N)."""

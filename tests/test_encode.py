@@ -1,0 +1,86 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from conftest import train
+
+from minispeech import audio
+from minispeech.__main__ import main
+from minispeech.checkpoint import read_log
+from minispeech.data import crops
+from minispeech.data.corpus import read_corpus
+from minispeech.encode import UnitEncoder, merge_runs
+
+
+@pytest.mark.parametrize("samples", [159_839, 159_999, 160_000, 160_160, 330_001])
+def test_long_files_give_the_units_of_one_pass(trained, speech, samples):
+    encoder, wave = UnitEncoder(trained("cpc")), np.resize(speech, samples)
+    result = encoder.stream(np.array_split(wave, 5), 16000, context=True)
+    _, context, units = encoder._model.encode(torch.cat(crops.features([wave], "normalised")).T[None])
+    np.testing.assert_array_equal(result.units, units[0])
+    np.testing.assert_allclose(result.context, context[0], atol=1e-5)
+
+
+def test_level_does_not_change_the_features(speech):
+    for kind in crops.FEATURES:
+        torch.testing.assert_close(
+            crops.features([speech], kind), crops.features([speech / 64], kind), atol=1e-3, rtol=0
+        )
+
+
+def test_every_output(trained, speech, tmp_path):
+    audio.write(tmp_path / "a.wav", speech[:16000], 16000)
+    main(f"encode {trained('cpc')} {tmp_path} --out {tmp_path} --context --unquantized --merge --zerospeech".split())
+    vectors, before, context = (np.load(tmp_path / f"a{kind}.npy") for kind in ("", ".unquantized", ".context"))
+    name, ids = (tmp_path / "units.txt").read_text().split("\t")
+    units, codebook = np.array(ids.split(), int), UnitEncoder(trained("cpc")).codebook
+    assert name == "a" and len(units) == len(context) == 50 and np.array_equal(vectors, codebook[units])
+    assert np.array_equal(np.linalg.norm(before[:, None] - codebook, axis=2).argmin(1), units)
+    np.testing.assert_allclose(np.loadtxt(tmp_path / "zerospeech/a.txt"), vectors, atol=1e-6)
+    runs = np.array([run.split(":") for run in (tmp_path / "merged.txt").read_text().split()[1:]], int)
+    assert np.array_equal(runs[:, 0].repeat(runs[:, 1]), units) and merge_runs(np.array([4, 4, 1])) == [(4, 2), (1, 1)]
+
+
+def test_evaluate(trained, corpus, tmp_path, capsys):
+    lines = [
+        f"{voice}/wavs/00{n} {start} {start + 0.1} {phone} l r {voice}"
+        for voice in ("v1", "v2")
+        for n in (0, 1)
+        for phone, start in (("sil", 0.02), ("a", 0.5))
+    ]
+    (tmp_path / "item").write_text("#file onset offset #phone prev-phone next-phone speaker\n" + "\n".join(lines))
+    main(f"evaluate {trained('cpc')} --data {corpus} --items {tmp_path}/item".split())
+    scores = json.loads(capsys.readouterr().out)
+    assert (
+        scores["abx_across"] < 25
+        and scores["abx_within"] < 25
+        and 0 < scores["bitrate"] <= 200
+        and scores["codes_in_use"] > 4
+    )
+
+
+def test_batches_group_speakers_and_an_epoch_covers_the_audio(corpus):
+    class Marked(crops.Clips):
+        def __getitem__(self, index):
+            return np.full((self.lengths[index], 80), int(self.utterances[index].speaker[1:]))
+
+    source = crops.Crops(clips := crops.load(read_corpus(corpus), "normalised"), 3, 2, 48)
+    source.clips.__class__ = Marked
+    voices = source.batch(0, 0, 0, np.random.default_rng(0))[:, 0, 0].view(3, 2)
+    assert torch.equal(voices[:, 0], voices[:, 1]) and len(voices.unique()) == 3
+    assert 0 <= len(source) * 3 * 2 * 48 - clips.lengths.sum() < 3 * 2 * 48
+
+
+@pytest.mark.parametrize("speakers", [["a", "b"], ["a"], [""]])
+def test_it_trains_with_two_speakers_one_or_no_labels(corpus, tmp_path, speakers):
+    rows = [f"{path}|{speakers[n % len(speakers)]}" for n, path in enumerate(sorted(corpus.glob("v1/wavs/*")))]
+    (tmp_path / "list.csv").write_text("\n".join(["path|speaker", *rows]))
+    run = train("cpc", tmp_path / "list.csv", tmp_path / "run", "--steps", 3, "--crop-frames", 1000)
+    for row in read_log(run):
+        assert {"cpc_loss", "vq_loss", "perplexity", "codes_in_use"} < row.keys() and len(row["step_accuracy"]) > 1
+
+
+def test_a_collapse_is_announced(corpus, tmp_path, capsys):
+    train("cpc", corpus, tmp_path, "--steps", 3, "--set", "revive=False", "n_codes=256", "channels=1")
+    assert "codebook is collapsing" in capsys.readouterr().err

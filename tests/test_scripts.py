@@ -1,0 +1,168 @@
+"""What holds for all four scripts, and for all the commands that read audio."""
+
+import importlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import soundfile as sf
+import torch
+from conftest import ROOT, TINY, TORCHRUN, same_weights, train
+
+from minispeech import audio, checkpoint
+from minispeech.__main__ import main
+from minispeech.trainer import Trainer
+
+EVERY_MODEL = pytest.mark.parametrize("model", TINY)
+READERS = pytest.mark.parametrize("model, command", [("cpc", "encode"), ("dcnet", "separate"), ("kws", "spot")])
+
+
+def refused(capsys, call, *arguments):
+    with pytest.raises(SystemExit) as stop:
+        call(*arguments)
+    assert stop.value.code == 2
+    return capsys.readouterr().err
+
+
+@EVERY_MODEL
+def test_the_run_folder_and_exact_resume(model, trained, corpus, tmp_path, monkeypatch, capsys):
+    step = Trainer.step
+
+    def interrupted(self):
+        os.kill(os.getpid(), signal.SIGTERM)
+        step(self)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "step", interrupted)
+        for _ in range(3):
+            with pytest.raises(SystemExit, match="143"):
+                train(model, corpus, tmp_path, "--steps", 4)
+    train(model, corpus, tmp_path, "--steps", 4)
+    assert same_weights(tmp_path / "last.pt", trained(model).with_name("last.pt"))
+    assert {"last.pt", "best.pt", "config.json", "log.jsonl"} < {path.name for path in tmp_path.iterdir()}
+    assert any((tmp_path / "samples").glob("*.png")) and "-m minispeech" in capsys.readouterr().err
+    assert {"format", "task", "step", "config", "model"} < torch.load(tmp_path / "best.pt", weights_only=True).keys()
+    train(model, corpus, tmp_path, "--validate-only")
+    assert json.loads(capsys.readouterr().out) == checkpoint.finite(checkpoint.load(tmp_path / "last.pt")["scores"])
+
+
+@EVERY_MODEL
+def test_mixed_precision(model, corpus, tmp_path, capsys):
+    train(model, corpus, tmp_path, "--steps", 2, "--precision", "bf16", "--accumulate", 2)
+    assert "skipped: loss" not in capsys.readouterr().err and checkpoint.load(tmp_path / "best.pt")["step"] == 2
+
+
+def test_every_script_under_torchrun_with_workers(corpus, tmp_path):
+    (tmp_path / "all.py").write_text(
+        "import os, sys, torch\nfrom conftest import TINY, train\nfrom minispeech.trainer import Trainer\n"
+        "if __name__ == '__main__':\n"
+        "    close = Trainer.close\n"
+        "    Trainer.close = lambda t: (torch.save(dict(model=dict(t.model.named_parameters())), "
+        "f'{t.out}.{t.rank}'), close(t))\n"
+        f"    for model in TINY:\n        train(model, {str(corpus)!r}, model, '--steps', 4, '--workers', "
+        "os.environ['RANK'])\n"
+    )
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
+    result = subprocess.run(
+        [*TORCHRUN, "all.py"], cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=400
+    )
+    assert result.returncode == 0 and "worker died" not in result.stderr, result.stderr
+    for model in TINY:
+        assert (
+            same_weights(tmp_path / f"{model}.0", tmp_path / f"{model}.1") and (tmp_path / model / "best.pt").exists()
+        )
+
+
+def test_changed_data_and_bad_settings_are_refused(corpus, tmp_path, capsys):
+    data = shutil.copytree(corpus, tmp_path / "data")
+    train("cpc", data, tmp_path / "run", "--steps", 1)
+    shutil.rmtree(data / "v1")
+    assert "data.train was" in refused(capsys, train, "cpc", data, tmp_path / "run", "--steps", 2)
+    for flags, message in {
+        "--set depth=2": "choose from",
+        "--set layers=x": "give a int",
+        "--lr nan": "above 0",
+        "--device tpu": "not available",
+    }.items():
+        assert message in refused(capsys, train, "cpc", data, tmp_path / "other", *flags.split())
+
+
+@pytest.mark.parametrize("script", ["train_cpc", "train_dcnet", "train_tts", "train_kws"])
+def test_every_flag_has_help_with_its_default(script, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "999")
+    with pytest.raises(SystemExit):
+        importlib.import_module(script).main(["--help"])
+    flags = capsys.readouterr().out.split("\n  --")[1:]
+    assert len(flags) > 30 and all("(default" in flag and "None" not in flag for flag in flags)
+
+
+@READERS
+def test_odd_inputs_give_valid_output_and_a_bad_one_stops_nothing(model, command, trained, speech, tmp_path, capsys):
+    folder, out = tmp_path / "in", tmp_path / "out"
+    (folder / "sub").mkdir(parents=True)
+    (folder / "bad.wav").write_text("not audio")
+    for name, wave in {
+        "none": [],
+        "few": [0.1, -0.2, 0.3],
+        "silent": np.zeros(9000),
+        "sub/x": speech,
+        "x": speech,
+    }.items():
+        sf.write(folder / f"{name}.wav", wave, 16000)
+    sf.write(tmp_path / "X.flac", speech[:8000], 16000)
+    arguments = [command, trained(model), folder, tmp_path / "X.flac", tmp_path / "gone.wav"] + ["--out", out] * (
+        command != "spot"
+    )
+    printed = refused(capsys, main, list(map(str, arguments)))
+    assert (
+        "bad.wav: cannot be decoded" in printed
+        and "gone.wav: no such file" in printed
+        and "2 of 8 inputs failed" in printed
+    )
+    if command != "spot":
+        ending, read = (".npy", np.load) if command == "encode" else ("_s2.wav", lambda path: audio.read(path)[0])
+        results = {name: read(out / (name + ending)) for name in ("none", "few", "silent", "sub/x", "x", "X-2")}
+        assert all(np.isfinite(result).all() for result in results.values()) and len(results["X-2"]) < len(results["x"])
+
+
+def test_an_input_is_never_overwritten(trained, speech, tmp_path, capsys):
+    for name in ("a.wav", "a_s1.wav"):
+        audio.write(tmp_path / name, speech, 16000)
+    assert "would be overwritten" in refused(
+        capsys, main, f"separate {trained('dcnet')} {tmp_path} --out {tmp_path}".split()
+    )
+    np.testing.assert_allclose(audio.read(tmp_path / "a_s1.wav")[0], speech, atol=1e-4)
+
+
+def test_wrong_checkpoints_are_refused(trained, tmp_path, capsys):
+    torch.save(checkpoint.load(trained("kws")) | {"format": checkpoint.FORMAT + 1}, tmp_path / "newer.pt")
+    torch.save({"weight": torch.ones(1)}, tmp_path / "foreign.pt")
+    (tmp_path / "cut.pt").write_bytes(trained("kws").read_bytes()[:5000])
+    cases = {
+        tmp_path / "newer.pt": "upgrade",
+        tmp_path / "foreign.pt": "not one of our",
+        tmp_path / "cut.pt": "damaged",
+        trained("cpc"): "needs a kws",
+    }
+    for path, message in cases.items():
+        printed = refused(capsys, main, ["spot", str(path), "x.wav"])
+        assert str(path) in printed and message in printed
+
+
+def test_plot_and_a_missing_extra(trained, tmp_path, capsys, monkeypatch):
+    from matplotlib.image import imread
+
+    arguments = ["plot", str(trained("cpc").parent), str(trained("kws").parent), "--out", str(tmp_path / "c.png")]
+    main(arguments)
+    assert imread(tmp_path / "c.png").std() > 0 and imread(trained("cpc").parent / "samples/units.png").shape == (
+        488,
+        900,
+        3,
+    )
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    assert "pip install matplotlib" in refused(capsys, main, arguments)

@@ -1,0 +1,149 @@
+import json
+import random
+import shutil
+
+import numpy as np
+import pytest
+import soundfile as sf
+import torch
+from conftest import train, weights
+
+from minispeech import checkpoint
+from minispeech.__main__ import main
+from minispeech.data import sentences, text
+from minispeech.data.corpus import read_corpus
+from minispeech.errors import InputError
+from minispeech.features import MELS
+from minispeech.synthesize import Synthesizer
+
+BOTH = pytest.mark.parametrize("model", ["tacotron", "diffspeech"])
+
+
+def test_symbols():
+    assert text.split_symbols(" E\u0301’a\t中 ", False) == list("é'a 中")
+    assert text.symbol_table(["AH0 b", "b"], True, inherited=["<pad>", "z"]) == [*text.SPECIAL, "AH0", "b", "z"]
+
+
+def test_long_text_is_cut_at_the_best_place():
+    def cut(line, limit):
+        return ["".join(piece) for piece in text.pieces(list(line), limit)]
+
+    assert cut("one. two, three four five", 12) == ["one.", "two,", "three four", "five"]
+    assert cut("it is 3.14 now", 11) == ["it is 3.14", "now"] and cut("你好。再见了", 4) == ["你好。", "再见了"]
+    for seed in range(50):
+        line = " ".join("".join(random.Random(seed).choices("abc  .,", k=80)).split())
+        assert max(map(len, cut(line, 9))) <= 9
+        assert [c for c in "".join(cut(line, 9)) if c.isalpha()] == [c for c in line if c.isalpha()]
+
+
+def test_batches_hold_every_sentence_once_within_the_frame_limit(corpus):
+    clips = sentences.load(read_corpus(corpus), MELS["16k"], False)
+    symbols = text.symbol_table((u.text for u in clips.utterances), False)
+    source = sentences.SentenceBatches(clips, symbols, [f"v{n}" for n in range(1, 9)], False, 500)
+    for epoch in (0, 3):
+        batches = [source.batch(index, epoch, 0, None) for index in range(len(source))]
+        assert sorted(torch.cat([batch[3] for batch in batches]).tolist()) == sorted(clips.lengths)
+        assert max(batch[4].numel() for batch in batches) <= 500 * 1.07
+
+
+@BOTH
+def test_output_is_seeded_and_ignores_the_rest_of_the_batch(trained, model):
+    together = Synthesizer(trained(model)).mels(["salo fila osa", "osa"], "v2")[1]
+    np.testing.assert_allclose(together, Synthesizer(trained(model)).mels(["Osa"], "v2")[0], atol=1e-3)
+    assert not np.array_equal(*(Synthesizer(trained(model), seed=seed).mels(["osa"], "v2")[0] for seed in (0, 1)))
+
+
+@BOTH
+def test_the_command(trained, model, tmp_path, capsys):
+    (tmp_path / "lines.txt").write_text("salo 42\r\n\r\n?!\r\n" + "osa " * 12, "utf-16")
+    with pytest.raises(SystemExit, match="2"):
+        main(
+            f"synthesize {trained(model)} --text-file {tmp_path}/lines.txt --speaker v1 "
+            f"--out {tmp_path}/o --save-mel".split()
+        )
+    printed = capsys.readouterr().err
+    assert "never saw: '2' '4'" in printed and "lines.txt:3: nothing to say" in printed
+    assert sorted(path.name for path in (tmp_path / "o").iterdir()) == ["0001.npy", "0001.wav", "0003.npy", "0003.wav"]
+    assert np.load(tmp_path / "o/0001.npy").shape == (80, sf.info(tmp_path / "o/0001.wav").frames // 256)
+
+
+def test_refusals_and_the_step_cap(trained, capsys):
+    synthesizer = Synthesizer(trained("tacotron"))
+    for speaker in (None, "nobody"):
+        with pytest.raises(InputError, match="choose from 'v1', 'v2'"):
+            synthesizer("osa", speaker)
+    with pytest.raises(InputError, match="nothing to say"):
+        synthesizer("123", "v1")
+    with pytest.raises(InputError, match="no control of speed"):
+        Synthesizer(trained("tacotron"), speed=2)
+    torch.nn.init.constant_(synthesizer._model.to_stop.bias, -99)
+    assert len(synthesizer.mels(["osa"], "v1")[0]) == 100 and "step cap" in capsys.readouterr().err
+
+
+def test_diffspeech_controls(trained):
+    def mel(**controls):
+        return Synthesizer(trained("diffspeech"), **controls).mels(["salo fila osa"], "v1")[0]
+
+    assert len(mel(speed=0.5)) == pytest.approx(2 * len(mel()), abs=2)
+    variants = [mel(), mel(sampling_steps=2), mel(sampling_steps=0)]
+    assert len({variant.shape for variant in variants}) == 1 and len({variant.tobytes() for variant in variants}) == 3
+    synthesizer, heard = Synthesizer(trained("diffspeech"), semitones=12), []
+    auxiliary = synthesizer._model.auxiliary
+    torch.nn.init.zeros_(auxiliary.pitch.out.weight)
+    auxiliary.pitch.out.bias.data = torch.tensor([0.0, 1.0])  # voiced, at 150 Hz
+    decode = auxiliary.decode
+    auxiliary.decode = lambda states, f0_hz, mask: heard.append(f0_hz) or decode(states, f0_hz, mask)
+    synthesizer.mels(["osa"], "v1")
+    assert heard[0].unique().tolist() == [300]
+
+
+def test_diffspeech_is_usable_before_its_second_stage_and_never_goes_back(corpus, tmp_path):
+    train("diffspeech", corpus, tmp_path, "--steps", 4, "--validate-every", 1, "--keep", 9)
+    early = tmp_path / "step-00000002.pt"
+    np.testing.assert_array_equal(*(Synthesizer(early, sampling_steps=n).mels(["osa"], "v1")[0] for n in (None, 0)))
+    train("diffspeech", corpus, tmp_path, "--steps", 12, "--keep", 9)
+    before, after = weights(early), weights(tmp_path / "last.pt")
+    assert {name.split(".")[0] for name in after if not torch.equal(before[name], after[name])} == {
+        "denoiser",
+        "denoiser_trained",
+    }
+
+
+@BOTH
+def test_a_new_voice_from_a_trained_model(trained, corpus, tmp_path, model, capsys):
+    shutil.copytree(corpus / "v3", tmp_path / "voices/new")
+    run = train(model, tmp_path / "voices", tmp_path / "run", "--init", trained(model), "--steps", 1, "--lr", 1e-9)
+    assert "speakers.weight['new']\n" in capsys.readouterr().err
+    old, new = checkpoint.load(trained(model)), checkpoint.load(run / "best.pt")
+    (table,) = (name for name in new["model"] if name.endswith("symbols.weight"))
+    torch.testing.assert_close(old["model"][table], new["model"][table])
+    main(f"evaluate {run}/best.pt --data {tmp_path}/voices".split())  # one voice needs no name
+    scores = json.loads(capsys.readouterr().out)
+    assert (
+        scores["utterances"] == 6
+        and scores["mcd_db"] > 0
+        and {"length_error_percent", "pitch_error_cents"} < scores.keys()
+    )
+
+
+def test_phonemes_the_papers_attention_and_vocoder_features(corpus, tmp_path, capsys):
+    rows = [f"{path}|M IY1 N AA0" for path in sorted(corpus.glob("v1/wavs/*.wav"))]
+    (tmp_path / "list.txt").write_text("\n".join(rows))
+    run = train(
+        "tacotron",
+        tmp_path / "list.txt",
+        tmp_path / "run",
+        "--steps",
+        1,
+        "--phonemes",
+        "--features",
+        "hifigan",
+        "--set",
+        "attention=location",
+        "r=3",
+    )
+    synthesizer = Synthesizer(run / "best.pt")
+    assert (
+        synthesizer.symbols[3:] == ["AA0", "IY1", "M", "N"] and synthesizer.rate == 22050 and len(synthesizer("N AA0"))
+    )
+    assert "attention is not forming" in capsys.readouterr().err
