@@ -19,10 +19,11 @@ RECIPES = {
     "small": dict(
         steps=12_000,
         features="normalised",
-        batch_speakers=4,
-        batch_crops=4,
+        batch_speakers=16,
+        batch_crops=1,
         crop_frames=128,
         predict_steps=3,
+        warp=0.1,
         negatives=0,
         optimizer="soap",
         beta2=0.98,
@@ -61,6 +62,12 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--crop-frames", type=flags.number(int, crops.MIN_FRAMES), help="10 ms frames in a crop")
     add("--predict-steps", type=flags.number(int, 1, 16), help="how many 20 ms steps ahead to predict")
     add("--negatives", type=flags.WHOLE, help="for each prediction; 0 takes all the speaker's frames in the batch")
+    add(
+        "--warp",
+        type=flags.number(float, 0, 0.5),
+        default=0.0,
+        help="the largest random stretch of frequency, as a share",
+    )
     return flags.parse(parser, argv, "cpc", RECIPES)
 
 
@@ -71,7 +78,7 @@ def prepare(args: argparse.Namespace, kind: str) -> tuple[crops.Crops, crops.Cro
     else:
         train, valid = hold_out(clips, 0.04, at_most=500)
     shape = args.batch_speakers, args.batch_crops, args.crop_frames
-    return crops.Crops(train, *shape), crops.Crops(valid, *shape, max_batches=30)
+    return crops.Crops(train, *shape, args.warp), crops.Crops(valid, *shape, max_batches=30)
 
 
 def validate(trainer: Trainer, encoder: Encoder, criterion: CPCLoss, valid_set: crops.Crops) -> dict[str, Any]:
@@ -108,7 +115,7 @@ def main(argv: list[str] | None = None) -> None:
     init = upstream.load(args.init, "cpc") if args.init else None
     kind = init["config"]["features"] if init else args.features
     train_set, valid_set = prepare(args, kind)
-    sizes = flags.sizes(args, Encoder, PRESETS, init and init["config"]["model"], n_mels=80)
+    sizes = flags.sizes(args, Encoder, PRESETS, init and init["config"]["model"], n_mels=crops.FEATURES[kind].n_mels)
     loss_sizes = dict(
         z_dim=sizes["z_dim"], c_dim=sizes["c_dim"], n_steps=args.predict_steps, n_negatives=args.negatives
     )

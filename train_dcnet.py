@@ -9,10 +9,10 @@ import torch
 
 from minispeech import audio, flags, upstream
 from minispeech.data import mixtures
-from minispeech.data.cache import hold_out, voice
+from minispeech.data.cache import Clips, hold_out, voice
 from minispeech.data.corpus import read_corpus
 from minispeech.data.mixtures import Mixtures, Spectra, bin_weights
-from minispeech.errors import InputError, clean_exit
+from minispeech.errors import clean_exit
 from minispeech.metrics import si_sdr_improvement
 from minispeech.models.dcnet import PRESETS, DCNet, affinity_loss, whitened_loss
 from minispeech.separate import apply_masks, draw, masks_of
@@ -64,31 +64,23 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     return flags.parse(parser, argv, "dcnet", RECIPES)
 
 
+def split(clips: Clips, n_speakers: int) -> tuple[Clips, Clips]:
+    voices = clips.groups(voice).values()
+    if clips.utterances[0].sources:
+        return hold_out(clips, 0.05, at_most=500)
+    if len(voices) >= 40 or any(u.split for u in clips.utterances) or sum(len(v) > 1 for v in voices) < n_speakers:
+        return hold_out(clips, 0.05, voice, at_least=n_speakers)
+    held = {index for indices in voices for index in indices[1::25]}  # few voices are all needed for training
+    return clips.select(sorted(set(range(len(clips))) - held)), clips.select(sorted(held))
+
+
 def prepare(args: argparse.Namespace, spectra: Spectra) -> tuple[Mixtures, Mixtures]:
     clips = mixtures.load(flags.corpus(args), spectra.rate, args.cache)
-    given = len(clips.utterances[0].sources)
-    n_speakers = args.speakers or given or 2
+    n_speakers = args.speakers or len(clips.utterances[0].sources) or 2
     if args.valid:
-        train, valid = (clips.trainable(), mixtures.load(read_corpus(args.valid), spectra.rate, args.cache))
-    elif given:
-        train, valid = hold_out(clips, 0.05, at_most=500)
-    elif len(clips.groups(voice)) >= 40:  # with fewer, every voice is worth more in training
-        train, valid = hold_out(clips, 0.05, voice, at_least=4)
-    else:  # some recordings of each voice
-        held = {index for indices in clips.groups(voice).values() for index in indices[1::25]}
-        spread = len({voice(clips.utterances[index]) for index in held}) >= n_speakers and not any(
-            u.split for u in clips.utterances
-        )
-        train, valid = (
-            (clips.select(i for i in range(len(clips)) if i not in held), clips.select(sorted(held)))
-            if spread
-            else hold_out(clips, 0.1, voice, at_least=n_speakers)
-        )
-    for part in (train, valid):
-        if len(part.utterances[0].sources) not in (0, n_speakers):
-            raise InputError(
-                f"{part.utterances[0].path}: a mixture of {len(part.utterances[0].sources)} speakers, not {n_speakers}"
-            )
+        train, valid = clips.trainable(), mixtures.load(read_corpus(args.valid), spectra.rate, args.cache)
+    else:
+        train, valid = split(clips, n_speakers)
     train_set = Mixtures(train, spectra, n_speakers, args.batch_size, args.seconds, args.speed_range)
     return train_set, Mixtures(valid, spectra, n_speakers, 8, 4.0, n_batches=None if valid.utterances[0].sources else 8)
 

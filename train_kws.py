@@ -20,7 +20,14 @@ from minispeech.trainer import Trainer
 
 RECIPES = {
     "small": dict(
-        steps=6000, batch_size=32, optimizer="soap", beta2=0.98, lr=3e-3, weight_decay=0.1, validate_every=2000
+        steps=6000,
+        batch_size=32,
+        detection_weight=0.2,
+        optimizer="soap",
+        beta2=0.98,
+        lr=3e-3,
+        weight_decay=0.1,
+        validate_every=2000,
     ),
     "paper": dict(
         steps=150_000, batch_size=20, lr=5e-4, decay="constant", warmup_steps=0, clip_norm=0.0, validate_every=3000

@@ -9,7 +9,8 @@ import torch
 from minispeech import audio, checkpoint, flags
 from minispeech.data import sentences, text
 from minispeech.data.cache import Clips, hold_out
-from minispeech.data.corpus import read_corpus
+from minispeech.data.corpus import Corpus, read_corpus
+from minispeech.data.sentences import SentenceBatches
 from minispeech.errors import InputError, clean_exit
 from minispeech.features import MELS, MelSettings, griffin_lim
 from minispeech.models import diffspeech, tacotron
@@ -62,49 +63,49 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     return flags.parse(parser, argv, "tts", RECIPES)
 
 
+def split(args: argparse.Namespace, corpus: Corpus, settings: MelSettings, phonemes: bool) -> tuple[Clips, Clips]:
+    clips = sentences.load(corpus, settings, phonemes, args.cache)
+    if args.valid:
+        train, valid = clips.trainable(), sentences.load(read_corpus(args.valid), settings, phonemes, args.cache)
+    elif len(clips.groups(lambda u: u.text)) > 20:  # by sentence, so that no voice has trained on a validation text
+        train, valid = hold_out(clips, 0.02, lambda u: u.text, at_least=5, at_most=200)
+    else:
+        train, valid = hold_out(clips, 0.02, at_most=200)
+    speakers = train.groups(lambda u: u.speaker)
+    if not (valid := valid.where(lambda u: u.speaker in speakers)):
+        raise InputError(f"{args.valid or args.data}: no validation speaker is in training: {list(speakers)[:10]}")
+    return train, valid
+
+
 def prepare(args: argparse.Namespace, inherited: dict[str, Any]) -> tuple[Clips, Clips, dict[str, Any]]:
     """The training and validation clips, and everything that a checkpoint must know about them."""
     corpus = flags.corpus(args)
     dumped = "Tacotron dump" in corpus.layouts
     if dumped and args.model == "diffspeech":
         raise InputError(f"{args.data}: a dump of mels has no pitch; give DiffSpeech the audio")
-    if inherited and inherited["architecture"] != args.model:
+    if inherited.get("architecture", args.model) != args.model:
         raise InputError(f"{args.init}: a {inherited['architecture']} model; add --model {inherited['architecture']}")
     settings = MelSettings(**inherited["features"]) if inherited else MELS["ttslearn" if dumped else args.features]
     phonemes = args.phonemes or dumped or inherited.get("phonemes", False)
-    clips = sentences.load(corpus, settings, phonemes, args.cache)
-    if args.valid:
-        train, valid = (clips.trainable(), sentences.load(read_corpus(args.valid), settings, phonemes, args.cache))
-    else:  # by sentence where there are enough, so that no voice has trained on a validation text
-        varied = len(clips.groups(lambda u: u.text)) > 20
-        train, valid = hold_out(
-            clips, 0.02, lambda u: u.text if varied else u.name, at_least=5 if varied else 1, at_most=200
-        )
+    train, valid = split(args, corpus, settings, phonemes)
     speakers = sorted(train.groups(lambda u: u.speaker))
-    if not (valid := valid.where(lambda u: u.speaker in speakers)):
-        raise InputError(
-            f"{args.valid or args.data}: no validation speaker is among those in training: {speakers[:10]}"
-        )
     symbols = text.symbol_table((u.text for u in (train + valid).utterances), phonemes, inherited.get("symbols", ()))
-    lengths = sorted(len(text.split_symbols(u.text, phonemes)) for u in train.utterances)
     presets = tacotron.PRESETS if args.model == "tacotron" else diffspeech.PRESETS
     fixed = dict(n_symbols=len(symbols), n_speakers=len(speakers), n_mels=settings.n_mels)
     config = dict(
-        architecture=args.model, model=flags.sizes(args, MODELS[args.model], presets, inherited.get("model"), **fixed)
-    )
-    config |= dict(
+        architecture=args.model,
+        model=flags.sizes(args, MODELS[args.model], presets, inherited.get("model"), **fixed),
         features=asdict(settings),
         phonemes=phonemes,
         symbols=symbols,
         speakers=speakers,
-        longest_text=max(lengths[-1], 20),
+        longest_text=max(20, *(len(text.split_symbols(u.text, phonemes)) for u in train.utterances)),
+        data=dict(train=train.fingerprint(), valid=valid.fingerprint()),
     )
-    return train, valid, config | dict(data=dict(train=train.fingerprint(), valid=valid.fingerprint()))
+    return train, valid, config
 
 
-def validate(
-    trainer: Trainer, model: Any, valid_set: sentences.SentenceBatches, settings: MelSettings
-) -> dict[str, Any]:
+def validate(trainer: Trainer, model: Any, valid_set: SentenceBatches, settings: MelSettings) -> dict[str, Any]:
     rows = []
     for batch in trainer.held_out(valid_set):
         tokens, token_lengths, mels, mel_lengths, _, speakers = batch
@@ -112,23 +113,15 @@ def validate(
         scores = dict(loss=sum(losses.values()), mel_error=losses["mel"] + losses.get("diffusion", 0), **losses)
         scores["alignment"] = tacotron.alignment_score(attention, token_lengths, mel_lengths // valid_set.r)
         rows.append((mel_lengths.sum(), scores))
-        if len(rows) == 1 and trainer.is_writer and trainer.steps_done:  # one sentence, spoken with no teacher
-            spoken, _, free_attention, *_ = model.generate(
-                tokens[-1:, : token_lengths[-1]], token_lengths[-1:], speakers[-1:]
-            )
+        if len(rows) == 1 and trainer.is_writer:  # one sentence, spoken with no teacher
+            spoken, _, free_attention, *_ = model.generate(tokens[-1:], token_lengths[-1:], speakers[-1:])
             with trainer.samples() as folder:
-                audio.write(
-                    folder / f"{trainer.steps_done:08d}.wav", griffin_lim(spoken[0], settings).numpy(), settings.rate
-                )
-                save_picture(
-                    folder / f"{trainer.steps_done:08d}.png", mels[-1], attention[-1], spoken[0], free_attention[0]
-                )
+                stem = folder / f"{trainer.steps_done:08d}"
+                audio.write(stem.with_suffix(".wav"), griffin_lim(spoken[0], settings).numpy(), settings.rate)
+                save_picture(stem.with_suffix(".png"), mels[-1], attention[-1], spoken[0], free_attention[0])
     scores = trainer.mean(rows)
     if trainer.progress > 0.25 and scores["alignment"] < 0.4:
-        trainer.say(
-            f"warning: attention is not forming (alignment {scores['alignment']:.2f}); "
-            "check that transcripts match the audio"
-        )
+        trainer.say("warning: attention is not forming; check that the transcripts match the audio")
     return scores
 
 
@@ -137,42 +130,28 @@ def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
     init = checkpoint.load(args.init, "tts") if args.init else None
     train, valid, config = prepare(args, init["config"] if init else {})
-    model, settings, two_stages = (
-        MODELS[args.model](**config["model"]),
-        MelSettings(**config["features"]),
-        args.model == "diffspeech",
-    )
+    settings, two_stages = MelSettings(**config["features"]), args.model == "diffspeech"
+    model = MODELS[args.model](**config["model"])
     model.load_state_dict(sentences.statistics(train), strict=False)
-    shape = (
-        config["symbols"],
-        config["speakers"],
-        config["phonemes"],
-        args.batch_frames,
-        config["model"].get("r", 1),
-        two_stages,
-    )
-    train_set, valid_set = sentences.SentenceBatches(train, *shape), sentences.SentenceBatches(valid, *shape)
+    tables, r = (config["symbols"], config["speakers"], config["phonemes"]), config["model"].get("r", 1)
+    train_set, valid_set = (SentenceBatches(part, *tables, args.batch_frames, r, two_stages) for part in (train, valid))
 
     optimizer, decay = flags.optimization(args, model)
-    boundary = 1 - args.diffusion_share * two_stages
+    boundary = 1 - args.diffusion_share if two_stages else 1.0
 
     def schedule(step: int, spent: float) -> float:  # each stage has a decay of its own
         return decay(step, spent / boundary if spent < boundary else (spent - boundary) / (1 - boundary))
 
-    rows = {f"{'auxiliary.' * two_stages}{table}.weight": config[table] for table in ("symbols", "speakers")}
-    rows[f"{'auxiliary.' * two_stages}aligner.table.weight"] = config["symbols"]
+    named = {"symbols": config["symbols"], "aligner.table": config["symbols"], "speakers": config["speakers"]}
+    rows = {f"{'auxiliary.' * two_stages}{table}.weight": names for table, names in named.items()}
     trainer = Trainer(model, optimizer, schedule, config=config, rows=rows, init=init, **flags.trainer_options(args))
     if trainer.validation_due:
         trainer.checkpoint(validate(trainer, model, valid_set, settings))
     for _epoch in trainer.epochs():
         for batch in trainer.batches(train_set):
-            stage = (
-                {"stage": "diffusion" if trainer.progress >= boundary and boundary < 1 else "auxiliary"}
-                if two_stages
-                else {}
-            )
+            stage = "diffusion" if boundary < 1 and trainer.progress >= boundary else "auxiliary"
             with trainer.autocast():
-                losses, _ = model.losses(*batch, **stage)
+                losses, _ = model.losses(*batch, stage) if two_stages else model.losses(*batch)
             loss = torch.stack(list(losses.values())).sum()
             trainer.backward(loss)
             trainer.step()

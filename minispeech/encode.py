@@ -33,11 +33,9 @@ class UnitEncoder:
 
     def __init__(self, path: str | Path, device: str = "cpu") -> None:
         state = upstream.load(path, "cpc")
-        self._model, self._kind, self._device = (
-            Encoder(**state["config"]["model"]).to(device).eval(),
-            state["config"]["features"],
-            device,
-        )
+        self._model = Encoder(**state["config"]["model"]).to(device).eval()
+        self._kind = state["config"]["features"]
+        self._device = device
         self._model.load_state_dict(
             {k.removeprefix("encoder."): v for k, v in state["model"].items() if k.startswith("encoder.")}
         )
@@ -49,7 +47,8 @@ class UnitEncoder:
     ) -> Encoding:
         """Encode a recording that arrives in blocks. Only its mels and the result are ever held whole."""
         mono = (audio.mono(audio.as_wave(wave, rate)) for wave in waves)
-        blocks, model = crops.features(audio.resampled(mono, rate, crops.RATE), self._kind)[::-1], self._model
+        blocks = crops.features(audio.resampled(mono, rate, crops.RATE), self._kind)[::-1]
+        model = self._model
         units, contexts, inputs, state = list[np.ndarray](), [], [], None
         before = blocks[-1][:0]
         while blocks:

@@ -35,7 +35,9 @@ def export(path: str | Path, out: str | Path, channels: int = 1) -> float:
     model = DFSMN(**config["model"]).eval()
     model.load_state_dict(state["model"])
     noise = torch.randn(60, channels, len(model.mean), generator=torch.Generator().manual_seed(0))
-    features, cache, rows = model.mean + model.std * noise, model.empty_cache(channels), torch.export.Dim.DYNAMIC
+    features = model.mean + model.std * noise
+    cache = model.empty_cache(channels)
+    rows = torch.export.Dim.DYNAMIC
     names = [f"cache_{index}" for index in range(len(cache))]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -63,7 +65,9 @@ def export(path: str | Path, out: str | Path, channels: int = 1) -> float:
     for node in graph.graph.node:
         del node.metadata_props[:]  # stack traces, with the paths of this computer
 
-    session, arrays, pieces = runtime.InferenceSession(graph.SerializeToString()), [part.numpy() for part in cache], []
+    session = runtime.InferenceSession(graph.SerializeToString())
+    arrays = [part.numpy() for part in cache]
+    pieces = []
     for chunk in features.tensor_split([1, 3, 20]):
         inputs = dict(zip(names, arrays, strict=True), features=chunk.numpy(), real=np.ones(len(chunk), np.float32))
         piece, *arrays = session.run(None, inputs)

@@ -141,7 +141,8 @@ def parse(flags: argparse.ArgumentParser, argv: list[str] | None, task: str, rec
     for action in flags._actions:
         if action.help and "(default" not in action.help and action.dest != "help":
             values = {name: recipe.get(action.dest, action.default) for name, recipe in recipes.items()}
-            each, distinct = [f"{value} for {name}" for name, value in values.items()], set(map(str, values.values()))
+            each = [f"{value} for {name}" for name, value in values.items()]
+            distinct = set(map(str, values.values()))
             action.help += f" (default: {', '.join(each if len(distinct) > 1 else distinct)})"
     given = flags.parse_args(argv)
     name = " ".join(filter(None, [getattr(given, "model", None), given.preset or "small"]))
@@ -153,7 +154,8 @@ def parse(flags: argparse.ArgumentParser, argv: list[str] | None, task: str, rec
         args.validate_every = 0
     if args.tensorboard:
         optional("tensorboard", "tensorboard")
-    args.task, args.out = task, args.out or Path("runs") / (getattr(args, "model", task) + "-demo" * (not args.data))
+    args.task = task
+    args.out = args.out or Path("runs") / (getattr(args, "model", task) + "-demo" * (not args.data))
     args.cache = args.cache or cache.default_folder()
     torch.manual_seed(args.seed)
     keep_freed_memory()

@@ -14,7 +14,6 @@ from . import audio, upstream
 from .data import mixtures
 from .data.corpus import Corpus
 from .data.mixtures import Spectra, bin_weights
-from .errors import InputError
 from .features import istft, power
 from .metrics import si_sdr_improvement
 from .models.dcnet import DCNet, cluster
@@ -50,12 +49,10 @@ class Separator:
         state = upstream.load(path, "dcnet")
         self._model, self._device = DCNet(**state["config"]["model"]).to(device).eval(), device
         self._model.load_state_dict(state["model"])
-        self._spectra, self._loss, self._hard, self._seed = (
-            Spectra(**state["config"]["features"]),
-            state["config"]["loss"],
-            hard,
-            seed,
-        )
+        self._spectra = Spectra(**state["config"]["features"])
+        self._loss = state["config"]["loss"]
+        self._hard = hard
+        self._seed = seed
         self.speakers: int = speakers or state["config"]["n_speakers"]
         self.rate = self._spectra.rate
 
@@ -74,8 +71,10 @@ class Separator:
         """
         hop = self._spectra.hop
         size, overlap, anchor = (int(seconds * self.rate) // hop * hop for seconds in (WINDOW_S, OVERLAP_S, ANCHOR_S))
-        anchors, merits = np.zeros((self.speakers, self.speakers, anchor), np.float32), np.full(self.speakers, -np.inf)
-        tail, fade = np.zeros((self.speakers, 0), np.float32), np.linspace(0, 1, overlap, dtype=np.float32)
+        anchors = np.zeros((self.speakers, self.speakers, anchor), np.float32)
+        merits = np.full(self.speakers, -np.inf)
+        tail = np.zeros((self.speakers, 0), np.float32)
+        fade = np.linspace(0, 1, overlap, dtype=np.float32)
         for window, last in audio.windows(waves, size, size - overlap):
             known = np.concatenate([*anchors, tail], 1) if tail.size else tail  # outputs sum to the mixture
             lead = known.shape[1] - tail.shape[1]
@@ -143,8 +142,7 @@ def evaluate(separator: Separator, corpus: Corpus, cache: Path | None = None, co
     """SI-SDR improvement in dB beside the ideal binary mask's: on all ready mixtures, or `count` fresh ones of 4 s."""
     spectra, scores, corpus.utterances = separator._spectra, [], corpus.test_part()
     clips = mixtures.load(corpus, spectra.rate, cache)
-    if (given := len(clips.utterances[0].sources)) and given != separator.speakers:
-        raise InputError(f"{corpus.root}: mixtures of {given} speakers, but the model is for {separator.speakers}")
+    given = bool(clips.utterances[0].sources)
     source = mixtures.Mixtures(
         clips, spectra, separator.speakers, 1, 1e9 if given else 4.0, n_batches=len(clips) if given else count
     )

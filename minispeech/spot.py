@@ -71,7 +71,8 @@ class Detector:
         state = checkpoint.load(path, "kws")
         self._model, self._device = DFSMN(**state["config"]["model"]).to(device).eval(), device
         self._model.load_state_dict(state["model"])
-        self._settings, self._n_states = MelSettings(**state["config"]["features"]), state["config"]["n_states"]
+        self._settings = MelSettings(**state["config"]["features"])
+        self._n_states = state["config"]["n_states"]
         self.keywords: list[str] = state["config"]["keywords"]
         self.thresholds: dict[str, float] = dict(state["extra"]["thresholds"])
         names = {plain(keyword): keyword for keyword in self.keywords}
@@ -95,7 +96,8 @@ class Detector:
 
     def _begin(self, rate: int, channels: int) -> None:
         self._format, self._resampler = (rate, channels), audio.Resampler(rate, self._settings.rate)
-        self._samples, self._cache = np.zeros((0, channels), np.float32), self._model.empty_cache(channels)
+        self._samples = np.zeros((0, channels), np.float32)
+        self._cache = self._model.empty_cache(channels)
         history = (self._n_states - 1) * MAX_GAP_ROWS + 2 * HOLD_ROWS
         self._recent = torch.full((history, self._model.decision.out_features), IMPOSSIBLE)
         self._first_row, self._fired_row = -history - self._model.delay, -1  # the row of _recent[0]; of the last event
@@ -143,7 +145,8 @@ class Detector:
                 if count
                 else torch.zeros(0, samples.shape[1], len(self._model.mean))
             )
-            features, real = F.pad(features, (0, 0, 0, 0, 0, padding)), (torch.arange(count + padding) < count).float()
+            features = F.pad(features, (0, 0, 0, 0, 0, padding))
+            real = (torch.arange(count + padding) < count).float()
             logits, self._cache = self._model.stream(features.to(self._device), real.to(self._device), self._cache)
             fresh = logits.log_softmax(1).cpu()
             fresh[: max(-self._first_row - len(self._recent), 0)] = IMPOSSIBLE
@@ -168,10 +171,8 @@ class Detector:
         ]
 
     def _event(self, peak: Peak, origin_s: float, heard_s: float) -> Event:
-        (hop, span), half_state = (
-            row_span(self._settings),
-            min((peak.last - peak.first) / (self._n_states - 1) / 2, HOLD_ROWS),
-        )
+        (hop, span) = row_span(self._settings)
+        half_state = min((peak.last - peak.first) / (self._n_states - 1) / 2, HOLD_ROWS)
         start, end = (
             (row * hop + span / 2) / self._settings.rate for row in (peak.first - half_state, peak.last + half_state)
         )

@@ -144,7 +144,9 @@ class Trainer:
         self._monitor, self._sign, self._best = monitor, -1 if higher_is_better else 1, math.inf
         self._budget = dict(epochs=epochs, steps=steps, minutes=minutes)
         self._started = time.monotonic() if started is None else started
-        self._dtype, self._accumulate, self._clip = PRECISIONS[precision], accumulate, (clip_norm, clip_value)
+        self._dtype = PRECISIONS[precision]
+        self._accumulate = accumulate
+        self._clip = (clip_norm, clip_value)
         self._seed, self._workers, self._validate_only = seed, workers, validate_only
         self._validate_every, self._save_every, self._log_every = validate_every, save_every, log_every
         self._rates = [group["lr"] for group in optimizer.param_groups]
@@ -391,7 +393,9 @@ class Trainer:
         if self._cursor >= self._epoch_length:
             self.epoch, self._cursor = self.epoch + 1, 0
         self._spent = self._share_spent(self.steps_done, self.epoch + self._cursor / self._epoch_length)
-        self.progress, self._finished, self._unsaved = max(self.progress, self._spent), self._spent >= 1, True
+        self.progress = max(self.progress, self._spent)
+        self._finished = self._spent >= 1
+        self._unsaved = True
         interval_ended = self.steps_done % self._validate_every == 0 if self._validate_every else self._cursor == 0
         self.validation_due = interval_ended or self._finished
         if self._bar is not None:
@@ -545,17 +549,18 @@ class Trainer:
         self.model.load_state_dict(state["model"])
         if not self._validate_only:  # the moments come from the file; rate, momentum and decay from this command
             self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state["optimizer"]["state"]})
-        self.steps_done, self.extra, self.epoch, self._cursor = (
-            state["step"],
-            state["extra"],
-            saved["epoch"],
-            saved["cursor"],
-        )
-        self._elapsed_s, self._setup_s, self._validation_s = saved["elapsed_s"], saved["setup_s"], saved["validation_s"]
+        self.steps_done = state["step"]
+        self.extra = state["extra"]
+        self.epoch = saved["epoch"]
+        self._cursor = saved["cursor"]
+        self._elapsed_s = saved["elapsed_s"]
+        self._setup_s = saved["setup_s"]
+        self._validation_s = saved["validation_s"]
         self._started -= self._elapsed_s
         self._loss_scale = saved["loss_scale"] if self._dtype == torch.float16 else 1.0
         self._spent = self._share_spent(self.steps_done, self.epoch + self._cursor / saved["epoch_length"])
-        self.progress, self.validation_due = max(saved["progress"], self._spent), saved["validation_due"]
+        self.progress = max(saved["progress"], self._spent)
+        self.validation_due = saved["validation_due"]
         self._finished = self._spent >= 1 or saved["finished"] == self._budget
         self.validation_due |= self._finished and not state["scores"]  # the budget ran out before a last validation
         if not self._validate_only:

@@ -92,6 +92,7 @@ def test_no_header(read, separator):
         ("path,text\nb,fine\nc,one, two\n", ":3: more cells"),
         ('path,text\nb,"open\nc,next\n', ":2: a quote is never closed"),
         ("b|ann|Hello\nc|ann|Goodbye\n", ":1: one column repeats"),
+        ("b|Hello|Remarks\nc|Bye|checked\n", ":1: 3 cells"),
         ("b,Hello, world\nc,Bye\n", ":1: 3 cells"),
         ("b|one\nc|two\nb|three\n", ":3: b is also on line 1"),
         ("path,start,end\nb,3,1\n", ":2: times"),
@@ -99,7 +100,7 @@ def test_no_header(read, separator):
         ("b|" + "x" * MAX_LINE_CHARACTERS, ":1: over 100,000"),
         ('{"path": "b"}\n{"path": \n', ":2: not valid JSON"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_what_is_ambiguous_names_file_line_and_cause(read, content, message):
     with pytest.raises(InputError, match="metadata.csv" + message):

@@ -54,11 +54,9 @@ def test_cpc_loss_with_all_negatives_matches_a_naive_loop():
 
 
 def test_dcnet_losses_match_their_definitions():
-    v, target, active = (
-        F.normalize(torch.randn(1, 30, 4), dim=2),
-        torch.randint(3, (5, 6)),
-        (torch.rand(5, 6) > 0.3).float(),
-    )
+    v = F.normalize(torch.randn(1, 30, 4), dim=2)
+    target = torch.randint(3, (5, 6))
+    active = (torch.rand(5, 6) > 0.3).float()
     v_active, y = v[0] * active.view(-1, 1), F.one_hot(target.flatten()) * active.view(-1, 1)
     close(dcnet.affinity_loss(v, target, active), (v_active @ v_active.T - y @ y.T).square().sum() / active.sum())
     projections = [m @ torch.linalg.pinv(m) for m in (v_active, y)]

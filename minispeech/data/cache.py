@@ -179,12 +179,10 @@ def cached(
     for u in corpus.utterances:
         digest.update(ascii(([_state(path) for path in (u.path, *u.sources)], u.start_s, u.end_s, u.text)).encode())
     data = folder / f"{digest.hexdigest()[:24]}.f16"
-    usable, places, skipped, first = (
-        [],
-        [],
-        corpus.skipped + [f"{o}: a transcript without audio" for o in corpus.orphans],
-        0,
-    )
+    usable = []
+    places = []
+    skipped = corpus.skipped + [f"{o}: a transcript without audio" for o in corpus.orphans]
+    first = 0
     for utterance, entry in zip(corpus.utterances, _build(data, corpus.utterances, compute), strict=True):
         if isinstance(entry, str):
             skipped.append(entry)

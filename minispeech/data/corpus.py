@@ -168,7 +168,9 @@ def _loose(corpus: Corpus, files: list[Path]) -> list[Utterance]:
             text, layout = _transcript(corpus, texts[0]), "audio with transcripts beside it"
             beside.update(texts)
         if re.fullmatch(r"\d+-\d+-\d+", stem) and chapter:
-            speaker, text, layout = stem.split("-")[0], tidy(chapter.get(stem, ("", ""))[1]), "LibriSpeech"
+            speaker = stem.split("-")[0]
+            text = tidy(chapter.get(stem, ("", ""))[1])
+            layout = "LibriSpeech"
         elif re.fullmatch(r"\d+(_\d+){3}", stem) and texts and texts[0].name.endswith(".normalized.txt"):
             speaker, layout = stem.split("_")[0], "LibriTTS"
         elif "_nohash_" in stem:
@@ -233,10 +235,8 @@ def _kaldi(corpus: Corpus, scp: Path) -> list[Utterance]:
     recordings = {path: read_pairs(path) for path in audio_lists}
     texts, speakers, segments = (read_pairs(folder / name) for name in ("text", "utt2spk", "segments"))
     for key, (number, value) in (segments or recordings[scp]).items():
-        where, (recording, *times) = (
-            f"{folder / 'segments' if segments else scp}:{number}",
-            value.split() if segments and value else [key],
-        )
+        where = f"{folder / 'segments' if segments else scp}:{number}"
+        (recording, *times) = value.split() if segments and value else [key]
         if segments and len(times) not in (2, 3):
             raise InputError(f"{where}: expected utterance, recording, start and end")
         entries = [(path, pairs[recording]) for path, pairs in recordings.items() if recording in pairs]

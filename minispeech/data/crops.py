@@ -15,13 +15,13 @@ from .corpus import Corpus, Utterance
 
 RATE, FRAMES_PER_SECOND, MIN_FRAMES = 16000, 100, 40
 FEATURES = {  # checkpoints hold these names, so their meanings must never change
-    "normalised": MelSettings(RATE, 512, 400, 160, low_hz=50, floor=1e-12),
+    "normalised": MelSettings(RATE, 512, 400, 160, n_mels=40, low_hz=50, floor=1e-12),
     "upstream": MelSettings(RATE, 2048, 400, 160, low_hz=50, floor=1e-12, log_base=10),
 }
 
 
 def features(waves: Iterable[np.ndarray], kind: str) -> list[Tensor]:
-    """Blocks of a mono 16 kHz wave -> blocks (frames, 80). Both kinds depend on the whole recording."""
+    """Blocks of a mono 16 kHz wave -> blocks (frames, mels). Both kinds depend on the whole recording."""
     peak = 1e-5
 
     def emphasised() -> Iterator[np.ndarray]:
@@ -57,19 +57,22 @@ def load(corpus: Corpus, kind: str, folder: Path | None = None) -> Clips:
 
 
 class Crops:
-    """Batches (speakers × crops, 80, frames). An epoch draws as many frames as there are, each about equally likely.
+    """Batches (speakers × crops, mels, frames). An epoch draws as many frames as there are, each about equally likely.
 
-    The shape shrinks to what the corpus has: fewer speakers, and shorter crops if most audio is in short clips.
+    Negatives never cross groups, so a speaker may fill several and even one is enough. Crops shrink if much of the
+    audio is in shorter clips. `warp` stretches each group's frequency axis, as another vocal tract would.
     """
 
-    def __init__(self, clips: Clips, n_speakers: int, n_crops: int, frames: int, max_batches: int = 10**9) -> None:
+    def __init__(
+        self, clips: Clips, n_speakers: int, n_crops: int, frames: int, warp: float = 0.0, max_batches: int = 10**9
+    ) -> None:
         lengths = np.sort(clips.lengths)
         self.frames = min(frames, int(lengths[np.searchsorted(lengths.cumsum(), 0.1 * lengths.sum())])) // 2 * 2
         self.clips = clips.select(np.flatnonzero(clips.lengths >= self.frames))
         self.voices = [np.array(indices) for indices in self.clips.groups(voice).values()]
         self.ends = [self.clips.lengths[indices].cumsum() for indices in self.voices]
         self.shares = np.array([ends[-1] for ends in self.ends]) / self.clips.lengths.sum()
-        self.n_speakers, self.n_crops = min(n_speakers, len(self.voices)), n_crops
+        self.n_speakers, self.n_crops, self.warp = n_speakers, n_crops, warp
         self.n_batches = min(math.ceil(lengths.sum() / (self.n_speakers * n_crops * self.frames)), max_batches)
 
     def __len__(self) -> int:
@@ -77,11 +80,18 @@ class Crops:
 
     def batch(self, index: int, epoch: int, progress: float, rng: np.random.Generator) -> Tensor:
         crops = []
-        for speaker in rng.choice(len(self.voices), self.n_speakers, replace=False, p=self.shares):
+        for speaker in rng.choice(len(self.voices), self.n_speakers, p=self.shares):
             ends = self.ends[speaker]
             for member in self.voices[speaker][
                 np.searchsorted(ends, rng.integers(ends[-1], size=self.n_crops), "right")
             ]:
                 mel = self.clips[member]
                 crops.append(mel[rng.integers(len(mel) - self.frames + 1) :][: self.frames])
-        return torch.from_numpy(np.stack(crops)).float().mT
+        mels = torch.from_numpy(np.stack(crops)).float().mT
+        if not self.warp:
+            return mels
+        bins = torch.arange(mels.shape[1], dtype=torch.float32)
+        stretch = torch.from_numpy(rng.uniform(-self.warp, self.warp, self.n_speakers).repeat(self.n_crops)).float()
+        # The lowest third of the mel scale is linear and scales; the rest is logarithmic and shifts.
+        source = (bins + stretch[:, None] * (bins + 2).clamp(max=len(bins) / 3)).clamp(0, len(bins) - 1)
+        return (1 - (source[..., None] - bins).abs()).clamp(min=0) @ mels

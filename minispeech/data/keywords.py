@@ -99,33 +99,32 @@ def load(
     """(training, validation). They share no recording, and no speaker where enough are named."""
     if len(set(map(plain, keywords)) - {""}) < len(keywords):
         raise InputError(f"--keywords {list(keywords)}: each needs a name of its own")
-    clips, held = _load(data, keywords, folder), _load(valid, keywords, folder) if valid else None
-    train_sounds, valid_sounds = Sounds([]), Sounds([])
-    for label in [*keywords, ""]:
-        own, given = (c.select(c.groups(lambda u: u.label).get(label, [])) if c else None for c in (clips, held))
-        if label and (not own or len(own) + len(given or []) < 2):
+    clips = _load(data, keywords, folder)
+    given = _load(valid, keywords, folder) if valid else clips.select([])
+
+    def parts(label: str, share: float) -> list[tuple[Clips, Clips]]:
+        own, held = (source.where(lambda u: u.label == label) for source in (clips, given))
+        if label and (not own or len(own) + len(held) < 2):
             names = sorted({u.label or u.text for u in data.utterances} - {""})[:20]
             raise InputError(
-                f"{data.root}: {len(own or [])} recordings of {label!r}; "
+                f"{data.root}: {len(own)} recordings of {label!r}; "
                 f"put at least 2 in a folder of that name. Found: {names}"
             )
-        if own:
-            parts = (own.trainable(), given) if given else _split(own, 0.1 if label else 0.25)
-            for sounds, part in zip((train_sounds, valid_sounds), parts, strict=True):
-                (sounds.keywords if label else sounds.speech).append(part)
-    extras = [("speech", read_corpus(path)) for path in negatives] + [("noise", read_corpus(path)) for path in noise]
-    extras += [("noise", Corpus(data.root, data.noise, {"background noise"}))] * bool(data.noise)
-    for kind, corpus in extras:
-        corpus.utterances = [u for u in corpus.utterances if not keyword_of(u, keywords)]
-        if not corpus.utterances:
+        return [(own.trainable(), held) if held else _split(own, share)] if own else []
+
+    def others(corpus: Corpus, share: float) -> tuple[Clips, Clips]:
+        if not (kept := [u for u in corpus.utterances if not keyword_of(u, keywords) and not mentions(u, keywords)]):
             raise InputError(f"{corpus.root}: holds only keywords; give other sounds")
-        for sounds, part in zip(
-            (train_sounds, valid_sounds),
-            _split(_load(corpus, keywords, folder), 0.25 if kind == "speech" else 0.15),
-            strict=True,
-        ):
-            getattr(sounds, kind).append(part)
-    return train_sounds, valid_sounds
+        return _split(_load(replace(corpus, utterances=kept), keywords, folder), share)
+
+    words = [pair for keyword in keywords for pair in parts(keyword, 0.1)]
+    speech = parts("", 0.25) + [others(read_corpus(path), 0.25) for path in negatives]
+    bundled = [Corpus(data.root, data.noise, {"background noise"})] if data.noise else []
+    sounds = [others(corpus, 0.15) for corpus in [*map(read_corpus, noise), *bundled]]
+    training, validation = (
+        Sounds(*([pair[side] for pair in kind] for kind in (words, speech, sounds))) for side in (0, 1)
+    )
+    return training, validation
 
 
 def measured_rooms(path: Path) -> list[np.ndarray]:

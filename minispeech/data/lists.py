@@ -6,9 +6,11 @@ import json
 import re
 import unicodedata
 from collections.abc import Callable
+from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any
 
+from ..audio import ENDINGS
 from ..errors import InputError
 
 MAX_LINE_CHARACTERS = 100_000
@@ -43,15 +45,13 @@ def read_lines(path: Path) -> list[str]:
         encodings = ["utf-32"]
     elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         encodings = ["utf-16"]
-    elif 0 in data:
+    elif data.count(0) > len(data) // 10:
         encodings = ["utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"]
     else:  # a stray byte among good UTF-8 is damage, not Windows-1252
-        encodings = ["utf-8"] + ["cp1252"] * (
-            len(data.decode(errors="ignore").encode()) == len(data.decode(errors="ignore"))
-        )
+        encodings = ["utf-8", "cp1252"] if data.decode(errors="ignore").isascii() else ["utf-8"]
     for encoding in encodings:
         try:
-            lines = re.split(r"\r*\n|\r", data.decode(encoding).replace("\ufeff", "").rstrip("\x1a"))
+            lines = re.split(r"\r*\n|\r", data.decode(encoding).replace("\ufeff", "").replace("\0", "").rstrip("\x1a"))
             break
         except UnicodeDecodeError as error:
             bad_line = data[: error.start].count(b"\n") + 1
@@ -82,11 +82,12 @@ def _named(cells: dict[Any, Any]) -> dict[str, str]:
     return {column: str(values[0]).strip() for column, values in columns.items() if values}
 
 
-def _split(path: Path, lines: list[str], separator: str) -> list[tuple[int, list[str]]]:
+def _split(path: Path, lines: list[str], skip: int, separator: str) -> list[tuple[int, list[str]]]:
     """(line number, cells) for each row with content, less its empty cells at the end."""
-    rows = []
+    rows, lines = [], [""] * skip + lines[skip:]
     if separator in ",;":
-        reader, number = csv.reader((line + "\n" for line in lines), delimiter=separator, skipinitialspace=True), 1
+        reader = csv.reader((line + "\n" for line in lines), delimiter=separator, skipinitialspace=True)
+        number = 1
         try:
             for cells in reader:
                 if "".join(lines[number - 1 : reader.line_num]).count('"') % 2 and "\n" in "".join(cells):
@@ -128,52 +129,61 @@ def _json_rows(path: Path, lines: list[str]) -> list[Row]:
     return rows if any("path" in cells for _, cells in rows) else []
 
 
+def _alike(text: str, normalised: str) -> bool:
+    first, second = text.lower(), normalised.lower()
+    return (
+        not first
+        or bool(set(first.split()) & set(second.split()))
+        or SequenceMatcher(None, first, second).ratio() > 0.5
+    )
+
+
 def _headerless_rows(path: Path, rows: list[tuple[int, list[str]]], separator: str) -> list[Row]:
     """LJSpeech's `id|text` or `id|text|normalised text`."""
     remedy = (
         f"add a header row such as {separator.join(('path', 'speaker', 'text'))}, and quote or remove stray separators"
     )
-    for number, cells in rows:
-        unlike = len(cells) == 3 and not set(cells[1].lower().split()) & set(cells[2].lower().split())
-        if len(cells) > 3 or (unlike and separator in ",;"):
-            raise InputError(f"{path}:{number}: {len(cells)} cells, and no header says what they are; {remedy}")
     triples = [(number, cells) for number, cells in rows if len(cells) == 3]
     fewer, more = sorted(len({cells[k] for _, cells in triples}) for k in (1, 2))
     if triples and 2 * fewer <= more:
-        raise InputError(
-            f"{path}:{triples[0][0]}: one column repeats like a speaker's name, not a transcript; {remedy}"
-        )
+        raise InputError(f"{path}:{triples[0][0]}: one column repeats like a speaker's name; {remedy}")
+    unlike = [(number, cells) for number, cells in triples[:200] if not _alike(*cells[1:])]
+    tolerated = 0 if separator in ",;" else len(triples[:200]) // 2  # a comma may be the transcript's own
+    for number, cells in [row for row in rows if len(row[1]) > 3] + (unlike if len(unlike) > tolerated else []):
+        raise InputError(f"{path}:{number}: {len(cells)} cells, and no header says what they are; {remedy}")
     return [(number, {"path": cells[0], "text": cells[-1] if len(cells) > 1 else ""}) for number, cells in rows]
+
+
+def _rows_under_header(path: Path, rows: list[tuple[int, list[str]]], header: list[str]) -> list[Row]:
+    width = max(index for index, name in enumerate(header) if name) + 1
+    for number, cells in rows:
+        if len(cells) > width:
+            raise InputError(
+                f"{path}:{number}: more cells than the header has names; quote text that holds the separator"
+            )
+    return [(number, _named(dict(zip(header, cells, strict=False)))) for number, cells in rows if cells != header]
 
 
 def read_table(path: Path, is_audio: Callable[[str], bool]) -> list[Row]:
     """The rows of a CSV, TSV, pipe-separated, JSON or one-path-a-line list; none if it does not list audio."""
     lines = read_lines(path)
-    top = [(number, line.strip()) for number, line in enumerate(lines) if line.strip(" \t,;|")][:50]
+    top = [(index, line.strip()) for index, line in enumerate(lines) if line.strip(" \t,;|")][:50]
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or (top and top[0][1].startswith('{"')):
         return _json_rows(path, lines)
     for start, line in top:  # whatever comes before the header or the first file is a title
-        for separator in "|\t;,":
+        for separator in (separator for separator in "|\t;," if separator in lines[start]):
             header = [cell.strip(' "\t') for cell in lines[start].split(separator)]
             known = _named({name: name for name in header})
-            if "path" in known and (len(known) > 1 or (separator in line and known["path"].lower() != "id")):
-                rows = _split(path, [""] * (start + 1) + lines[start + 1 :], separator)
-                for number, cells in rows:
-                    if len(cells) > len(header) or any(
-                        cell and not name and k for k, (name, cell) in enumerate(zip(header, cells, strict=False))
-                    ):
-                        raise InputError(
-                            f"{path}:{number}: more cells than the header has names; "
-                            f"quote text that holds {separator!r}"
-                        )
-                return [(n, _named(dict(zip(header, cells, strict=False)))) for n, cells in rows if cells != header]
+            if "path" in known and (len(known) > 1 or known["path"].lower() != "id"):
+                return _rows_under_header(path, _split(path, lines, start + 1, separator), header)
         if is_audio(line.strip('"')):
+            first = min(n for n, text in top if n == start or Path(text).suffix.lower() in ENDINGS)
             return [
-                (n, {"path": text.strip().strip('"')}) for n, text in enumerate(lines, 1) if n > start and text.strip()
+                (n, {"path": text.strip(' \t"')}) for n, text in enumerate(lines[first:], first + 1) if text.strip()
             ]
         for separator in "|\t;,":
             if separator in lines[start] and is_audio(line.split(separator)[0].strip(' "')):
                 # Rows above it that look like it are files gone missing, and must be reported.
                 first = min(n for n, text in top if n == start or (separator in "|\t" and separator in text.strip("|")))
-                return _headerless_rows(path, _split(path, [""] * first + lines[first:], separator), separator)
+                return _headerless_rows(path, _split(path, lines, first, separator), separator)
     return []

@@ -78,9 +78,16 @@ class Mixtures:
         speed_range: float = 0.0,
         n_batches: int | None = None,
     ) -> None:
-        self.clips, self.spectra, self.n_speakers, self.batch_size = clips, spectra, n_speakers, batch_size
+        self.clips = clips
+        self.spectra = spectra
+        self.n_speakers = n_speakers
+        self.batch_size = batch_size
         self.samples, self.speed_range = max(int(seconds * spectra.rate) // 512, 1) * 512, speed_range
         self.ready, self.voices = bool(clips.utterances[0].sources), list(clips.groups(voice).values())
+        if self.ready and (given := len(clips.utterances[0].sources)) != n_speakers:
+            raise InputError(
+                f"{clips.utterances[0].path}: a mixture of {given} speakers, but the model is for {n_speakers}"
+            )
         if not self.ready and len(self.voices) < n_speakers:
             raise InputError(
                 f"{clips.utterances[0].path.parent}: {len(self.voices)} speakers cannot make mixtures of "

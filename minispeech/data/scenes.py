@@ -112,10 +112,8 @@ class Scenes:
             labels[margin + word * state // self.n_states : margin + word] = 1 + keyword * self.n_states + state
         if not decoy:
             return wave, labels, keyword
-        cut, kind = (
-            margin + int(word * rng.uniform(0.35, min(0.65, 1 - 1 / self.n_states))),
-            rng.integers(4) if self.training else 3,
-        )
+        cut = margin + int(word * rng.uniform(0.35, min(0.65, 1 - 1 / self.n_states)))
+        kind = rng.integers(4) if self.training else 3
         if kind == 0:
             return wave[:cut], labels[:cut], -1
         if kind == 2:  # the second part, then the first
@@ -196,7 +194,8 @@ class Scenes:
         )
         features, labels, keywords = [], np.zeros((self.batch_size, SAMPLES), np.int16), list[int]()
         for group in np.array_split(labels, -(-self.batch_size // SCENES_PER_ROOM)):
-            tracks, room = np.zeros((len(group), 2, SAMPLES), np.float32), self._room(stage, n_mics, rng)
+            tracks = np.zeros((len(group), 2, SAMPLES), np.float32)
+            room = self._room(stage, n_mics, rng)
             found, echoes = zip(
                 *(self._scene(*pair, stage, rng) for pair in zip(tracks, group, strict=True)), strict=True
             )

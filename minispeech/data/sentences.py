@@ -94,7 +94,11 @@ class SentenceBatches:
         r: int = 1,
         with_pitch: bool = False,
     ) -> None:
-        self.clips, self.symbols, self.phonemes, self.r, self.with_pitch = clips, symbols, phonemes, r, with_pitch
+        self.clips = clips
+        self.symbols = symbols
+        self.phonemes = phonemes
+        self.r = r
+        self.with_pitch = with_pitch
         self.speakers = {name: index for index, name in enumerate(speakers)}
         self.edges = [0]
         for index, frames in enumerate(np.sort(clips.lengths)):

@@ -26,7 +26,7 @@ from torch import Tensor, nn
 __all__ = ["PRESETS", "CPCLoss", "Encoder", "Quantizer"]
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "small": dict(channels=192, layers=3, c_dim=128, decay=0.98, spherical=True),
+    "small": dict(channels=192, layers=3, z_dim=32, c_dim=96, decay=0.98, spherical=True),
     "paper": {},
 }
 
@@ -67,7 +67,8 @@ class Quantizer(nn.Module):
         if dist.is_available() and dist.is_initialized():
             dist.broadcast(picks, 0)
         typical = self.ema_count.mean()
-        dead, fresh_count = self.ema_count <= 0.03 * typical, torch.where(typical > 0, 0.5 * typical, 1.0)
+        dead = self.ema_count <= 0.03 * typical
+        fresh_count = torch.where(typical > 0, 0.5 * typical, 1.0)
         self.ema_count.copy_(torch.where(dead, fresh_count, self.ema_count))
         self.ema_weight.copy_(torch.where(dead[:, None], fresh_count * picks, self.ema_weight))
         self.embedding.copy_(torch.where(dead[:, None], picks, self.embedding))
@@ -164,11 +165,10 @@ class CPCLoss(nn.Module):
                 crop, frame = (index.permute(1, 3, 0, 2) for index in negatives)
             else:
                 shape = batch, positions, steps, self.n_negatives
-                crop, frame = (
-                    torch.randint(crops, shape, device=z.device),
-                    (future + torch.randint(1, frames, shape, device=z.device)) % frames,
-                )
-            scores, true = scores.gather(3, torch.cat([true, crop % crops * frames + frame], 3)), torch.zeros_like(true)
+                crop = torch.randint(crops, shape, device=z.device)
+                frame = (future + torch.randint(1, frames, shape, device=z.device)) % frames
+            scores = scores.gather(3, torch.cat([true, crop % crops * frames + frame], 3))
+            true = torch.zeros_like(true)
         with torch.no_grad():
             rivals = scores.scatter(3, true, -torch.inf).amax(3, keepdim=True)
             accuracy = (scores.gather(3, true) > rivals).float().mean((0, 1, 3))

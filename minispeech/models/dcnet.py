@@ -58,7 +58,8 @@ class DCNet(nn.Module):
         super().__init__()
         if rnn not in RNNS or activation not in ACTIVATIONS:
             raise ValueError(f"rnn is one of {', '.join(RNNS)}; activation is one of {', '.join(ACTIVATIONS)}")
-        width, shared = hidden * (1 + bidirectional), dict[str, Any](batch_first=True, bidirectional=bidirectional)
+        width = hidden * (1 + bidirectional)
+        shared = dict[str, Any](batch_first=True, bidirectional=bidirectional)
         self.residual = residual
         self.register_buffer("mean", torch.zeros(n_bins))
         self.register_buffer("std", torch.ones(n_bins))
@@ -68,11 +69,9 @@ class DCNet(nn.Module):
             self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(layers + 1))
         else:
             self.rnn = RNNS[rnn](n_bins, hidden, layers, dropout=dropout * (layers > 1), **shared)
-        self.dropout, self.embed, self.activation = (
-            nn.Dropout(dropout),
-            nn.Linear(width, n_bins * embedding_dim),
-            ACTIVATIONS[activation](),
-        )
+        self.dropout = nn.Dropout(dropout)
+        self.embed = nn.Linear(width, n_bins * embedding_dim)
+        self.activation = ACTIVATIONS[activation]()
 
     def forward(self, features: Tensor | PackedSequence, lengths: Tensor | None = None) -> Tensor:
         """Log magnitudes (B, T, F), (T, F) or packed -> unit embeddings (B, N, D). No frame past `lengths` is heard."""

@@ -24,7 +24,7 @@ from torch import Tensor, nn
 __all__ = ["DFSMN", "PRESETS", "detection_loss", "frame_loss", "keyword_scores"]
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "small": dict(width=128, memory_width=80, left=12, right=1, n_units=5, select_after=0, residual=True),
+    "small": dict(width=128, memory_width=80, left=6, right=1, n_units=5, select_after=0, residual=True),
     "paper": dict(width=144, memory_width=68, left=16, right=1, n_units=5, select_after=4, residual=False),
 }
 
@@ -95,7 +95,8 @@ class DFSMN(nn.Module):
     def empty_cache(self, channels: int) -> list[Tensor]:
         cache = [self.mean.new_zeros(self.delay)]  # which of the latest frames were real
         for index, unit in enumerate(self.units):
-            rows, (memory_width, width) = channels if index <= self.select_after else 1, unit.shrink.weight.shape
+            rows = channels if index <= self.select_after else 1
+            (memory_width, width) = unit.shrink.weight.shape
             cache += [
                 self.mean.new_zeros(rows, unit.left - 1 + unit.right, memory_width),
                 self.mean.new_zeros(rows, unit.right, width),
@@ -108,7 +109,8 @@ class DFSMN(nn.Module):
         `real` (T,) is 1 for audio. To get the last logits out, send `self.delay` more frames with `real` 0.
         """
         count, real = features.shape[0], torch.cat([cache[0], real])
-        x, new_cache = self.input((features.transpose(0, 1) - self.mean) / self.std).relu(), [real[count:]]
+        x = self.input((features.transpose(0, 1) - self.mean) / self.std).relu()
+        new_cache = [real[count:]]
         for index, unit in enumerate(self.units):
             late = self.delay - index * unit.right
             x, *kept = unit.stream(x, real[late : late + count, None], *cache[1 + 2 * index : 3 + 2 * index])
@@ -133,7 +135,8 @@ def keyword_scores(log_posteriors: Tensor, n_states: int, max_gap: int = 12) -> 
     starts = frames = torch.arange(best.shape[-1], device=best.device).expand(best.shape)
     for state in range(1, n_states):
         earlier, offset = F.pad(best, (max_gap, -1), value=-torch.inf).unfold(-1, max_gap, 1).max(-1)
-        best, starts = earlier + states[..., state, :], starts.gather(-1, (frames - max_gap + offset).clamp(min=0))
+        best = earlier + states[..., state, :]
+        starts = starts.gather(-1, (frames - max_gap + offset).clamp(min=0))
     return (best / n_states).exp().mT, starts.mT
 
 
@@ -141,6 +144,7 @@ def detection_loss(logits: Tensor, spoken: Tensor, n_states: int) -> Tensor:
     """Binary cross-entropy of each keyword's best score in a scene. `spoken` (B,) is the keyword, or -1.
 
     Frame loss spends itself on state boundaries; this works on the one path that would miss or falsely fire.
+    A false alarm weighs five misses, since keywords are far rarer in use than in training.
     """
     best = keyword_scores(logits.float().log_softmax(2), n_states)[0].amax(1).clamp(1e-12, 1 - 1e-6)  # (B, K)
     wanted = spoken[:, None] == torch.arange(best.shape[1], device=best.device)

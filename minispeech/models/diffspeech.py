@@ -158,7 +158,9 @@ class Block(nn.Module):
             else Conv(width, width, 7, groups=width)
         )
         self.up, self.down = Conv(width, hidden_width, 9 if attends else 1), Conv(hidden_width, width)
-        self.mixer_norm, self.norm, self.dropout = nn.LayerNorm(width), nn.LayerNorm(width), nn.Dropout(dropout)
+        self.mixer_norm = nn.LayerNorm(width)
+        self.norm = nn.LayerNorm(width)
+        self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         y = self.mixer_norm(x) * mask
@@ -217,7 +219,8 @@ class FastSpeech(nn.Module):
         predictor_dropout: float,
     ) -> None:
         super().__init__()
-        self.symbols, self.speakers = nn.Embedding(n_symbols, width, padding_idx=0), nn.Embedding(n_speakers, width)
+        self.symbols = nn.Embedding(n_symbols, width, padding_idx=0)
+        self.speakers = nn.Embedding(n_speakers, width)
         self.encoder = Stack(encoder_layers, mixer, width, hidden_width, dropout)
         self.aligner = Aligner(n_symbols)
         self.duration = Predictor(width, predictor_width, 1, 2, 3, predictor_dropout)
@@ -236,7 +239,8 @@ class FastSpeech(nn.Module):
 
     def expand(self, states: Tensor, durations: Tensor, n_frames: int) -> tuple[Tensor, Tensor]:
         """States for each frame (B, T, W), told where in their token they are; and each frame's token (B, T)."""
-        ends, frames = durations.cumsum(1), torch.arange(n_frames, device=states.device).repeat(len(states), 1)
+        ends = durations.cumsum(1)
+        frames = torch.arange(n_frames, device=states.device).repeat(len(states), 1)
         path = torch.searchsorted(ends, frames, right=True).clamp(max=ends.shape[1] - 1)
         length = durations.gather(1, path).clamp(min=1)
         left = ((ends.gather(1, path) - frames - 0.5) / length).clamp(0, 1)
@@ -374,7 +378,8 @@ class DiffSpeech(nn.Module):
 
         The diffusion stage freezes the auxiliary model. Every item needs at least a frame for each token.
         """
-        mask, frames = length_mask(token_lengths, tokens.shape[1]), length_mask(mel_lengths, mels.shape[1])
+        mask = length_mask(token_lengths, tokens.shape[1])
+        frames = length_mask(mel_lengths, mels.shape[1])
         target, auxiliary, losses = (mels - self.mel_mean) / self.mel_std, self.auxiliary, {}
         auxiliary.train(self.training and stage != "diffusion")
         with torch.set_grad_enabled(torch.is_grad_enabled() and stage != "diffusion"):
@@ -395,7 +400,8 @@ class DiffSpeech(nn.Module):
                 F.binary_cross_entropy_with_logits(voicing, voiced.float(), reduction="none"), frames
             )
         if stage != "auxiliary":
-            step, noise = torch.randint(self.shallow_steps, (len(mels),), device=mels.device), torch.randn_like(mels)
+            step = torch.randint(self.shallow_steps, (len(mels),), device=mels.device)
+            noise = torch.randn_like(mels)
             alpha_bar = self.alpha_bar[step][:, None, None]
             noisy = alpha_bar.sqrt() * self.to_unit_range(mels) + (1 - alpha_bar).sqrt() * noise
             smooth = self.to_unit_range(smooth.detach() * self.mel_std + self.mel_mean)

@@ -167,7 +167,8 @@ class ConvLayer(nn.Module):
 class Prenet(nn.Module):
     def __init__(self, n_mels: int, width: int, dropout: float) -> None:
         super().__init__()
-        self.layers, self.dropout = nn.ModuleList([nn.Linear(n_mels, width), nn.Linear(width, width)]), dropout
+        self.layers = nn.ModuleList([nn.Linear(n_mels, width), nn.Linear(width, width)])
+        self.dropout = dropout
 
     def forward(self, x: Tensor, generator: torch.Generator | None = None) -> Tensor:
         """Dropout is always on. With a `generator`, all items share one mask, so batching changes no output."""
@@ -229,10 +230,13 @@ class LocationDecoder(nn.Module):
     ) -> None:
         super().__init__()
         self.zoneout, self.memory_width = zoneout, memory_width
-        self.key, self.query = nn.Linear(memory_width, attention_width), nn.Linear(width, attention_width, bias=False)
+        self.key = nn.Linear(memory_width, attention_width)
+        self.query = nn.Linear(width, attention_width, bias=False)
         self.location_conv = nn.Conv1d(1, filters, kernel, padding=kernel // 2, bias=False)
-        self.location, self.energy = nn.Linear(filters, attention_width, bias=False), nn.Linear(attention_width, 1)
-        self.first, self.second = nn.LSTMCell(memory_width + prenet_width, width), nn.LSTMCell(width, width)
+        self.location = nn.Linear(filters, attention_width, bias=False)
+        self.energy = nn.Linear(attention_width, 1)
+        self.first = nn.LSTMCell(memory_width + prenet_width, width)
+        self.second = nn.LSTMCell(width, width)
         nn.init.xavier_uniform_(self.location_conv.weight, nn.init.calculate_gain("tanh"))
 
     def cell(self, gates: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
@@ -289,7 +293,8 @@ class LocationDecoder(nn.Module):
         project: Callable[[Tensor], tuple[Tensor, Tensor]],
         frame: Tensor,
     ) -> Iterator[Step]:
-        attend, zeros = self.attender(memory, mask), memory.new_zeros(len(memory), self.first.hidden_size)
+        attend = self.attender(memory, mask)
+        zeros = memory.new_zeros(len(memory), self.first.hidden_size)
         states = [(zeros, zeros)] * 2
         while True:
             context, weights = attend(states[0][0])
@@ -313,7 +318,8 @@ class WindowDecoder(nn.Module):
     ) -> None:
         super().__init__()
         self.r, self.dropout = r, nn.Dropout(dropout)
-        self.key, self.query = nn.Linear(memory_width, attention_width), nn.Linear(width, (r + 1) * attention_width)
+        self.key = nn.Linear(memory_width, attention_width)
+        self.query = nn.Linear(width, (r + 1) * attention_width)
         self.energy = nn.Linear(attention_width, 1, bias=False)
         self.first = nn.LSTM(memory_width + prenet_width, width, batch_first=True)
         self.second = nn.LSTM(memory_width + width, width, batch_first=True)
@@ -326,7 +332,8 @@ class WindowDecoder(nn.Module):
 
     def attend(self, keys: Tensor, mask: Tensor, h: Tensor, at: Tensor) -> tuple[Tensor, Tensor]:
         """From tokens `at` (B, S): log weights of the moves (B, S, r + 1), and the same as attention (B, S, N)."""
-        reach, last = at[..., None] + torch.arange(self.r + 1, device=at.device), mask.sum(1)[:, None, None] - 1
+        reach = at[..., None] + torch.arange(self.r + 1, device=at.device)
+        last = mask.sum(1)[:, None, None] - 1
         tokens = reach.minimum(last)
         energies = self.energy(torch.tanh(self.take(keys, tokens) + self.query(h).unflatten(2, (self.r + 1, -1))))
         moves = energies[..., 0].float().masked_fill(reach > last, -torch.inf).log_softmax(2)
@@ -354,7 +361,9 @@ class WindowDecoder(nn.Module):
         frame: Tensor,
     ) -> Iterator[Step]:
         """Moves and stops come at their median time: when the chance of not having come yet falls under a half."""
-        keys, at, last = self.key(memory), mask.new_zeros(len(mask), 1, dtype=torch.long), mask.sum(1, keepdim=True) - 1
+        keys = self.key(memory)
+        at = mask.new_zeros(len(mask), 1, dtype=torch.long)
+        last = mask.sum(1, keepdim=True) - 1
         staying = speaking = memory.new_ones(len(memory), 1)
         context, first_state, second_state = memory[:, :1], None, None
         while True:
@@ -490,7 +499,8 @@ class Tacotron2(nn.Module):
     def generate(self, tokens: Tensor, token_lengths: Tensor, speakers: Tensor, seed: int = 0) -> tuple[Tensor, ...]:
         """Mels (B, T, M), their lengths, attention (B, S, N), and whether each item stopped before its cap."""
         memory, mask = self.encode(tokens, token_lengths, speakers)
-        generator, silence = torch.Generator().manual_seed(seed), memory.new_zeros(len(memory), len(self.mel_mean))
+        generator = torch.Generator().manual_seed(seed)
+        silence = memory.new_zeros(len(memory), len(self.mel_mean))
         lengths = (MAX_FRAMES_PER_TOKEN * token_lengths // self.r).clamp(min=1)  # in steps: the cap, until it stops
         stopped, steps = torch.zeros_like(mask[:, 0]), []
         for frames, weights, ended in self.decoder.decode(
