@@ -23,7 +23,7 @@ RECIPES = {
         batch_crops=1,
         crop_frames=128,
         predict_steps=3,
-        warp=0.1,
+        spare_steps=4,
         negatives=0,
         optimizer="soap",
         beta2=0.98,
@@ -62,12 +62,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--crop-frames", type=flags.number(int, crops.MIN_FRAMES), help="10 ms frames in a crop")
     add("--predict-steps", type=flags.number(int, 1, 16), help="how many 20 ms steps ahead to predict")
     add("--negatives", type=flags.WHOLE, help="for each prediction; 0 takes all the speaker's frames in the batch")
-    add(
-        "--warp",
-        type=flags.number(float, 0, 0.5),
-        default=0.0,
-        help="the largest random stretch of frequency, as a share",
-    )
+    add("--spare-steps", type=flags.WHOLE, default=0, help="20 ms steps round a target that are never negatives")
     return flags.parse(parser, argv, "cpc", RECIPES)
 
 
@@ -78,7 +73,7 @@ def prepare(args: argparse.Namespace, kind: str) -> tuple[crops.Crops, crops.Cro
     else:
         train, valid = hold_out(clips, 0.04, at_most=500)
     shape = args.batch_speakers, args.batch_crops, args.crop_frames
-    return crops.Crops(train, *shape, args.warp), crops.Crops(valid, *shape, max_batches=30)
+    return crops.Crops(train, *shape), crops.Crops(valid, *shape, max_batches=30)
 
 
 def validate(trainer: Trainer, encoder: Encoder, criterion: CPCLoss, valid_set: crops.Crops) -> dict[str, Any]:
@@ -117,7 +112,11 @@ def main(argv: list[str] | None = None) -> None:
     train_set, valid_set = prepare(args, kind)
     sizes = flags.sizes(args, Encoder, PRESETS, init and init["config"]["model"], n_mels=crops.FEATURES[kind].n_mels)
     loss_sizes = dict(
-        z_dim=sizes["z_dim"], c_dim=sizes["c_dim"], n_steps=args.predict_steps, n_negatives=args.negatives
+        z_dim=sizes["z_dim"],
+        c_dim=sizes["c_dim"],
+        n_steps=args.predict_steps,
+        n_negatives=args.negatives,
+        spare=args.spare_steps,
     )
     config = dict(
         model=sizes,

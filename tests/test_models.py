@@ -43,10 +43,16 @@ def test_codes_start_from_data_and_follow_it_when_it_moves():
     assert perplexity > 24 and quantizer.in_use() >= 30
 
 
-def test_cpc_loss_with_all_negatives_matches_a_naive_loop():
-    criterion, z, c = cpc.CPCLoss(4, 5, n_steps=2, n_negatives=0), torch.randn(4, 6, 4), torch.randn(4, 6, 5)
+@pytest.mark.parametrize("spare", [0, 2])
+def test_cpc_loss_with_all_negatives_matches_a_naive_loop(spare):
+    criterion, z, c = cpc.CPCLoss(4, 5, 2, n_negatives=0, spare=spare), torch.randn(4, 6, 4), torch.randn(4, 6, 5)
+
+    def rivals(b, target):
+        same_speaker = itertools.product((b // 2 * 2, b // 2 * 2 + 1), range(6))
+        return torch.stack([z[i, t] for i, t in same_speaker if i != b or not 0 < abs(t - target) <= spare])
+
     terms = [
-        torch.logsumexp(z[b // 2 * 2 :][:2].flatten(0, 1) @ guess / 2, 0) - z[b, t + k + 1] @ guess / 2
+        torch.logsumexp(rivals(b, t + k + 1) @ guess / 2, 0) - z[b, t + k + 1] @ guess / 2
         for b, t, k in itertools.product(range(4), range(4), range(2))
         for guess in [criterion.predictors[k](c[b, t])]
     ]

@@ -60,19 +60,17 @@ class Crops:
     """Batches (speakers × crops, mels, frames). An epoch draws as many frames as there are, each about equally likely.
 
     Negatives never cross groups, so a speaker may fill several and even one is enough. Crops shrink if much of the
-    audio is in shorter clips. `warp` stretches each group's frequency axis, as another vocal tract would.
+    audio is in shorter clips.
     """
 
-    def __init__(
-        self, clips: Clips, n_speakers: int, n_crops: int, frames: int, warp: float = 0.0, max_batches: int = 10**9
-    ) -> None:
+    def __init__(self, clips: Clips, n_speakers: int, n_crops: int, frames: int, max_batches: int = 10**9) -> None:
         lengths = np.sort(clips.lengths)
         self.frames = min(frames, int(lengths[np.searchsorted(lengths.cumsum(), 0.1 * lengths.sum())])) // 2 * 2
         self.clips = clips.select(np.flatnonzero(clips.lengths >= self.frames))
         self.voices = [np.array(indices) for indices in self.clips.groups(voice).values()]
         self.ends = [self.clips.lengths[indices].cumsum() for indices in self.voices]
         self.shares = np.array([ends[-1] for ends in self.ends]) / self.clips.lengths.sum()
-        self.n_speakers, self.n_crops, self.warp = n_speakers, n_crops, warp
+        self.n_speakers, self.n_crops = n_speakers, n_crops
         self.n_batches = min(math.ceil(lengths.sum() / (self.n_speakers * n_crops * self.frames)), max_batches)
 
     def __len__(self) -> int:
@@ -87,11 +85,4 @@ class Crops:
             ]:
                 mel = self.clips[member]
                 crops.append(mel[rng.integers(len(mel) - self.frames + 1) :][: self.frames])
-        mels = torch.from_numpy(np.stack(crops)).float().mT
-        if not self.warp:
-            return mels
-        bins = torch.arange(mels.shape[1], dtype=torch.float32)
-        stretch = torch.from_numpy(rng.uniform(-self.warp, self.warp, self.n_speakers).repeat(self.n_crops)).float()
-        # The lowest third of the mel scale is linear and scales; the rest is logarithmic and shifts.
-        source = (bins + stretch[:, None] * (bins + 2).clamp(max=len(bins) / 3)).clamp(0, len(bins) - 1)
-        return (1 - (source[..., None] - bins).abs()).clamp(min=0) @ mels
+        return torch.from_numpy(np.stack(crops)).float().mT

@@ -2,8 +2,8 @@
 
 van Niekerk, Nortje and Kamper 2020, "Vector-quantized neural networks for acoustic unit discovery in the
 ZeroSpeech 2020 challenge". Departures: codes start from data and dead ones are revived; the codebook's averages
-are summed over ranks; `spherical` puts vectors on a sphere; with `n_negatives=0` every frame of the speaker is a
-negative.
+are summed over ranks; and, as options, `spherical` puts vectors on a sphere, `warp` and `gain` disguise each
+frame, `n_negatives=0` makes every frame of the speaker a negative, and `spare` excepts the target's neighbours.
 
 Axes: B crops (those of one speaker adjacent), T frames at 50 a second, D code width, K prediction steps.
 
@@ -26,7 +26,7 @@ from torch import Tensor, nn
 __all__ = ["PRESETS", "CPCLoss", "Encoder", "Quantizer"]
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "small": dict(channels=192, layers=3, z_dim=32, c_dim=96, decay=0.98, spherical=True),
+    "small": dict(channels=192, layers=3, z_dim=32, c_dim=96, decay=0.98, spherical=True, warp=0.1, gain=0.4),
     "paper": {},
 }
 
@@ -110,18 +110,33 @@ class Encoder(nn.Module):
         decay: float = 0.999,
         revive: bool = True,
         spherical: bool = False,
+        warp: float = 0.0,  # in training, the largest stretch of a frame's frequency axis, as a share
+        gain: float = 0.0,  # in training, the deviation of a frame's random level, in the features' units
     ) -> None:
         super().__init__()
-        self.spherical = spherical
+        self.spherical, self.warp, self.gain = spherical, warp, gain
         self.conv = nn.Conv1d(n_mels, channels, 4, stride=2, padding=1, bias=False)
         linears = [*(nn.Linear(channels, channels, bias=False) for _ in range(layers)), nn.Linear(channels, z_dim)]
         self.layers = nn.Sequential(*(m for linear in linears for m in (nn.LayerNorm(channels), nn.ReLU(), linear)))
         self.quantizer = Quantizer(n_codes, z_dim, decay, revive)
         self.rnn = nn.LSTM(z_dim, c_dim, batch_first=True)
 
+    def disguise(self, patches: Tensor) -> Tensor:
+        """Give each frame's patch (B, T, 4, mels) a voice and level of its own, so that neither predicts anything."""
+        bins, shape = torch.arange(patches.shape[3], device=patches.device), (*patches.shape[:2], 1, 1)
+        stretch = patches.new_empty(shape).uniform_(-self.warp, self.warp)
+        # The lowest third of the mel scale is linear and scales; the rest is logarithmic and shifts.
+        source = (bins + stretch * (bins + 2).clamp(max=len(bins) // 3)).clamp(0, len(bins) - 1.001)
+        below = source.long().expand(patches.shape)
+        warped = torch.lerp(patches.gather(3, below), patches.gather(3, below + 1), source.frac())
+        return warped + self.gain * torch.randn_like(stretch)
+
     def unquantized(self, mels: Tensor) -> Tensor:
         """(B, mels, 2T) -> (B, T, D). Frame t sees mel frames 2t - 1 to 2t + 2."""
-        x = self.layers(self.conv(mels).mT).float()
+        patches = F.pad(mels.mT, (0, 0, 1, 1)).unfold(1, 4, 2).mT
+        if self.training and (self.warp or self.gain):
+            patches = self.disguise(patches)
+        x = self.layers(F.linear(patches.flatten(2), self.conv.weight.mT.flatten(1))).float()  # the convolution
         return F.normalize(x, dim=2) * x.shape[2] ** 0.5 if self.spherical else x
 
     def forward(self, mels: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -140,9 +155,11 @@ class Encoder(nn.Module):
 class CPCLoss(nn.Module):
     """From c[t], pick z[t + k] out from other frames of the same speaker, so that knowing the voice cannot help."""
 
-    def __init__(self, z_dim: int = 64, c_dim: int = 256, n_steps: int = 6, n_negatives: int = 17) -> None:
+    def __init__(
+        self, z_dim: int = 64, c_dim: int = 256, n_steps: int = 6, n_negatives: int = 17, spare: int = 0
+    ) -> None:
         super().__init__()
-        self.n_negatives = n_negatives
+        self.n_negatives, self.spare = n_negatives, spare
         self.predictors = nn.ModuleList(nn.Linear(c_dim, z_dim) for _ in range(n_steps))
 
     def forward(
@@ -160,6 +177,11 @@ class CPCLoss(nn.Module):
         scores = scores.view(batch, positions, steps, crops * frames).float()
         future = torch.arange(1, frames, device=z.device).unfold(0, steps, 1)[..., None]  # (positions, K, 1)
         true = future + frames * (torch.arange(batch, device=z.device) % crops)[:, None, None, None]
+        if self.spare:  # a target's neighbours are mostly the same phone, which should not be told from itself
+            columns = torch.arange(crops * frames, device=z.device)
+            apart = (columns - true[:crops]).abs()
+            near = (apart > 0) & (apart <= self.spare) & (columns // frames == true[:crops] // frames)
+            scores = (scores.unflatten(0, (n_speakers, crops)) - 1e4 * near).flatten(0, 1)
         if negatives or self.n_negatives:
             if negatives:
                 crop, frame = (index.permute(1, 3, 0, 2) for index in negatives)
