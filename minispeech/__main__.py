@@ -37,9 +37,9 @@ def run_encode(args: argparse.Namespace) -> None:
         def work(utterance: Utterance, output: Output) -> None:
             result = encoder.stream(*inputs.stream(utterance), context=args.context, unquantized=args.unquantized)
             np.save(output(".npy"), result.vectors)
-            for folder, array in (("context", result.context), ("unquantized", result.unquantized)):
+            for kind, array in (("context", result.context), ("unquantized", result.unquantized)):
                 if array is not None:
-                    np.save(output(f".{folder}.npy"), array)
+                    np.save(output(f".{kind}.npy"), array)
             if args.zerospeech:
                 (path := args.out / "zerospeech" / f"{utterance.name}.txt").parent.mkdir(parents=True, exist_ok=True)
                 np.savetxt(path, result.vectors, "%.8f")

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -140,8 +141,8 @@ def draw(path: Path, magnitude: Tensor, embeddings: Tensor, masks: Tensor) -> No
 
 def evaluate(separator: Separator, corpus: Corpus, cache: Path | None = None, count: int = 120) -> dict[str, Any]:
     """SI-SDR improvement in dB beside the ideal binary mask's: on all ready mixtures, or `count` fresh ones of 4 s."""
-    spectra, scores, corpus.utterances = separator._spectra, [], corpus.test_part()
-    clips = mixtures.load(corpus, spectra.rate, cache)
+    spectra, scores = separator._spectra, []
+    clips = mixtures.load(replace(corpus, utterances=corpus.test_part()), spectra.rate, cache)
     given = bool(clips.utterances[0].sources)
     source = mixtures.Mixtures(
         clips, spectra, separator.speakers, 1, 1e9 if given else 4.0, n_batches=len(clips) if given else count

@@ -171,7 +171,7 @@ class Detector:
         ]
 
     def _event(self, peak: Peak, origin_s: float, heard_s: float) -> Event:
-        (hop, span) = row_span(self._settings)
+        hop, span = row_span(self._settings)
         half_state = min((peak.last - peak.first) / (self._n_states - 1) / 2, HOLD_ROWS)
         start, end = (
             (row * hop + span / 2) / self._settings.rate for row in (peak.first - half_state, peak.last + half_state)
@@ -205,9 +205,7 @@ def evaluate(detector: Detector, corpora: Sequence[Corpus]) -> dict[str, Any]:
             warn(f"skipped {error}")
             continue
         found, count = detector._offline_peaks(wave, floor=min(0.1, *detector.thresholds.values()))
-        peaks += [
-            Peak(detector_keyword, row + first, row + last, score) for detector_keyword, first, last, score in found
-        ]
+        peaks += [Peak(word, row + first, row + last, score) for word, first, last, score in found]
         truths += [(keyword, row, row + count)] if keyword else []
         row, seconds = row + count + 1, seconds + len(wave) / rate
     if not seconds:

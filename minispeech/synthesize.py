@@ -1,6 +1,7 @@
 """Text to speech from a checkpoint, and its scores."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -119,8 +120,7 @@ class Synthesizer:
 def evaluate(synthesizer: Synthesizer, corpus: Corpus, cache: Path | None = None) -> dict[str, Any]:
     """Speak the corpus's transcripts and compare with its recordings."""
     settings, rows, cents = synthesizer._settings, [], []
-    corpus.utterances = corpus.test_part()
-    clips = sentences.load(corpus, settings, synthesizer._phonemes, cache)
+    clips = sentences.load(replace(corpus, utterances=corpus.test_part()), settings, synthesizer._phonemes, cache)
     for speaker, indices in clips.groups(lambda u: u.speaker).items():
         name = speaker or corpus.root.resolve().name if len(synthesizer.speakers) > 1 else None
         for index, mel in zip(

@@ -102,8 +102,8 @@ def _statistics(path: Path, n_bins: int) -> dict[str, Tensor]:
 
 def _cpc(state: dict[str, Any]) -> dict[str, Any]:
     weights = translate("cpc", state["encoder"])
-    (channels, n_mels, _) = weights["conv.weight"].shape
-    (n_codes, z_dim) = weights["quantizer.embedding"].shape
+    channels, n_mels, _ = weights["conv.weight"].shape
+    n_codes, z_dim = weights["quantizer.embedding"].shape
     sizes = dict(
         n_mels=n_mels, channels=channels, n_codes=n_codes, z_dim=z_dim, c_dim=weights["rnn.weight_hh_l0"].shape[1]
     )

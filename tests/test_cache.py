@@ -62,8 +62,8 @@ def test_the_cache_is_keyed_by_settings_and_file_state(folder):
     assert len(pickle.dumps(clips)) < 5000 and sorted(folder.iterdir()) == before
     assert load(folder, calls) and len(calls) == 9
     assert load(folder, calls, {"other": 1}) and len(calls) == 18
-    sf.write(folder / "3.flac", np.random.default_rng(0).uniform(-0.5, 0.5, 999), 8000)
-    assert load(folder).lengths[3] == 999 and load(folder).fingerprint() != clips.fingerprint()
+    sf.write(folder / "3.flac", np.random.default_rng(0).uniform(-0.5, 0.5, 20003), 8000)
+    assert not np.array_equal(load(folder)[3], clips[3]) and load(folder).fingerprint() != clips.fingerprint()
 
 
 def test_an_interrupted_or_damaged_cache_is_rebuilt(folder):

@@ -75,9 +75,9 @@ def test_scenes_are_seeded_and_mix_channel_counts(source):
 
 
 def test_two_recordings_and_measured_rooms_are_enough_to_train(tmp_path, capsys):
-    (tmp_path / "data/Minami").mkdir(parents=True)
+    (tmp_path / "data").mkdir()
     for voice in ("v1", "v2"):
-        audio.write(tmp_path / f"data/Minami/{voice}.wav", demo.speak("minami", voice, np.random.default_rng(0)), 16000)
+        audio.write(tmp_path / f"data/{voice}.wav", demo.speak("minami", voice, np.random.default_rng(0)), 16000)
     audio.write(tmp_path / "room.wav", impulse_response(SIZE, SOURCE, MICS, 0.3, np.random.default_rng(0)).T, 16000)
     train(
         "kws",
@@ -94,6 +94,6 @@ def test_two_recordings_and_measured_rooms_are_enough_to_train(tmp_path, capsys)
     )
     printed = capsys.readouterr().err
     assert all(warning in printed for warning in ("no --negatives", "no --noise", "too little to calibrate"))
-    shutil.move(tmp_path / "data/Minami/v1.wav", tmp_path)
+    shutil.move(tmp_path / "data/v1.wav", tmp_path)
     with pytest.raises(InputError, match="1 recordings of 'minami'"):
         keywords.load(read_corpus(tmp_path / "data"), None, [], [], ["minami"])

@@ -5,11 +5,12 @@ import functools
 import hashlib
 import json
 import os
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,7 +21,7 @@ from ..checkpoint import lock
 from ..errors import InputError, say
 from .corpus import Corpus, Utterance
 
-VERSION = 1  # raise it when the same settings come to give other features
+VERSION = 2  # raise it when the same settings come to give other features
 Compute = Callable[[Utterance], np.ndarray]
 
 
@@ -61,18 +62,26 @@ def _mapped(path: Path, width: int) -> np.ndarray:
     return np.asarray(np.memmap(path, np.float16, "r")).reshape(-1, width)
 
 
+class Place(NamedTuple):
+    file: Path
+    width: int
+    first: int  # row
+    rows: int
+    checksum: int  # of the recording
+
+
 class Clips:
     """Utterances and their float16 arrays (length, width). Pickles small, so workers share the mapped pages."""
 
-    def __init__(self, utterances: list[Utterance], places: list[tuple[Path, int, int, int]]) -> None:
-        self.utterances, self._places = utterances, places  # a place is (file, width, first row, rows)
-        self.lengths = np.array([place[3] for place in places], np.int64)
+    def __init__(self, utterances: list[Utterance], places: list[Place]) -> None:
+        self.utterances, self._places = utterances, places
+        self.lengths = np.array([place.rows for place in places], np.int64)
 
     def __len__(self) -> int:
         return len(self.utterances)
 
     def __getitem__(self, index: int) -> np.ndarray:
-        path, width, first, rows = self._places[index]
+        path, width, first, rows, _ = self._places[index]
         return _mapped(path, width)[first : first + rows]
 
     def __add__(self, other: "Clips") -> "Clips":
@@ -90,8 +99,8 @@ class Clips:
         return self.where(lambda u: u.split != "test") or self
 
     def cut(self, index: int, first: int, rows: int) -> "Clips":
-        path, width, start, _ = self._places[index]
-        return Clips([self.utterances[index]], [(path, width, start + first, rows)])
+        place = self._places[index]
+        return Clips([self.utterances[index]], [place._replace(first=place.first + first, rows=rows)])
 
     def groups(self, key: Callable[[Utterance], str]) -> dict[str, list[int]]:
         groups = defaultdict(list)
@@ -100,10 +109,10 @@ class Clips:
         return dict(groups)
 
     def fingerprint(self) -> str:
-        """Changes with the names, labels or lengths, but not when the corpus moves."""
+        """Changes with the names, labels or recordings, but not when the corpus moves."""
         digest = hashlib.sha256()
-        for index, u in enumerate(self.utterances):
-            digest.update(ascii((u.name, u.speaker, u.text, u.label, int(self.lengths[index]))).encode())
+        for u, place in zip(self.utterances, self._places, strict=True):
+            digest.update(ascii((u.name, u.speaker, u.text, u.label, u.start_s, u.end_s, place.checksum)).encode())
         return f"{len(self)} clips, digest {digest.hexdigest()[:12]}"
 
 
@@ -117,6 +126,14 @@ def _state(path: Path) -> tuple[str, int, int, int] | None:
         status = os.stat(path)
         return os.path.abspath(path), status.st_size, status.st_mtime_ns, status.st_mode
     return None
+
+
+def _checksum(path: Path) -> int:
+    """Of the size and the middle of a file. Features would not do: their rounding differs between machines."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        file.seek(max(size // 2 - 2**15, 0))
+        return zlib.crc32(file.read(2**16), size % 2**32)
 
 
 def _computed(utterances: Sequence[Utterance], compute: Compute) -> Iterator[np.ndarray | str]:
@@ -139,7 +156,7 @@ def _computed(utterances: Sequence[Utterance], compute: Compute) -> Iterator[np.
 
 
 def _build(data: Path, utterances: Sequence[Utterance], compute: Compute) -> list[Any]:
-    """For each utterance [rows, width], or why it failed. The index is written last, and so vouches for the data."""
+    """For each utterance [rows, width, checksum], or why it failed. This index, written last, vouches for the data."""
     index, partial = data.with_suffix(".json"), data.with_suffix(".partial")
     with lock(data.with_suffix(".lock"), wait=True):  # of several ranks, one builds and the rest wait
         with contextlib.suppress(OSError, ValueError):
@@ -149,10 +166,9 @@ def _build(data: Path, utterances: Sequence[Utterance], compute: Compute) -> lis
         entries = []
         try:
             with partial.open("wb") as file:
-                for result in tqdm(
-                    _computed(utterances, compute), "features", len(utterances), leave=False, disable=None
-                ):
-                    entries.append(result if isinstance(result, str) else list(result.shape))
+                results = tqdm(_computed(utterances, compute), "features", len(utterances), leave=False, disable=None)
+                for result, utterance in zip(results, utterances, strict=True):
+                    entries.append(result if isinstance(result, str) else [*result.shape, _checksum(utterance.path)])
                     file.write(b"" if isinstance(result, str) else result.data)
                 file.flush()
                 os.fsync(file.fileno())
@@ -188,7 +204,7 @@ def cached(
             skipped.append(entry)
         else:
             usable.append(utterance)
-            places.append((data, entry[1], first, entry[0]))
+            places.append(Place(data, entry[1], first, entry[0], entry[2]))
             first += entry[0]
     if os.environ.get("RANK", "0") == "0":
         speakers = len({u.speaker for u in usable} - {""}) or "no named"

@@ -99,6 +99,8 @@ def load(
     """(training, validation). They share no recording, and no speaker where enough are named."""
     if len(set(map(plain, keywords)) - {""}) < len(keywords):
         raise InputError(f"--keywords {list(keywords)}: each needs a name of its own")
+    if len(keywords) == 1 and not any(u.label or u.text for u in data.utterances):  # one word, in a flat folder
+        data = replace(data, utterances=[replace(u, label=keywords[0]) for u in data.utterances])
     clips = _load(data, keywords, folder)
     given = _load(valid, keywords, folder) if valid else clips.select([])
 

@@ -139,7 +139,7 @@ class Scenes:
         def gain(ratio_db: Range) -> float:
             return 10 ** (-rng.uniform(*ratio_db) / 20)
 
-        decoy = draw > (0.3 if self.training else 0.15)
+        decoy = draw > (0.6 if not speech else 0.3 if self.training else 0.15)
         if not decoy or draw < 0.4 * self.training or not speech:
             wave, states, keyword = self._keyword(stage, decoy, rng)
             at = int(rng.integers(SAMPLES - len(wave) + 1))

@@ -96,7 +96,7 @@ class DFSMN(nn.Module):
         cache = [self.mean.new_zeros(self.delay)]  # which of the latest frames were real
         for index, unit in enumerate(self.units):
             rows = channels if index <= self.select_after else 1
-            (memory_width, width) = unit.shrink.weight.shape
+            memory_width, width = unit.shrink.weight.shape
             cache += [
                 self.mean.new_zeros(rows, unit.left - 1 + unit.right, memory_width),
                 self.mean.new_zeros(rows, unit.right, width),
