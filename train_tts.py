@@ -57,7 +57,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add(
         "--diffusion-share",
         type=flags.number(float, 0, 0.99),
-        default=0.25,
+        default=0.2,
         help="of the budget, for DiffSpeech's second stage",
     )
     return flags.parse(parser, argv, "tts", RECIPES)

@@ -37,7 +37,10 @@ PRESETS: dict[str, dict[str, Any]] = {
         decoder_layers=5,
         predictor_width=64,
         pitch_layers=2,
+        dropout=0.2,
         predictor_dropout=0.1,
+        encoder_kernel=3,
+        symbol_dropout=0.03,
         denoiser_width=128,
         denoiser_layers=4,
         dilation_cycle=2,
@@ -149,13 +152,13 @@ class Conv(nn.Conv1d):
 class Block(nn.Module):
     """Mix over time, then a feed-forward layer; both pre-norm and residual."""
 
-    def __init__(self, mixer: str, width: int, hidden_width: int, dropout: float) -> None:
+    def __init__(self, mixer: str, width: int, hidden_width: int, dropout: float, kernel: int) -> None:
         super().__init__()
         attends = mixer == "attention"
         self.mixer = (
             nn.MultiheadAttention(width, 2, bias=False, batch_first=True)
             if attends
-            else Conv(width, width, 7, groups=width)
+            else Conv(width, width, kernel, groups=width)
         )
         self.up, self.down = Conv(width, hidden_width, 9 if attends else 1), Conv(hidden_width, width)
         self.mixer_norm = nn.LayerNorm(width)
@@ -172,9 +175,9 @@ class Block(nn.Module):
 
 
 class Stack(nn.Module):
-    def __init__(self, layers: int, mixer: str, width: int, hidden_width: int, dropout: float) -> None:
+    def __init__(self, layers: int, mixer: str, width: int, hidden_width: int, dropout: float, kernel: int = 7) -> None:
         super().__init__()
-        self.blocks = nn.ModuleList(Block(mixer, width, hidden_width, dropout) for _ in range(layers))
+        self.blocks = nn.ModuleList(Block(mixer, width, hidden_width, dropout, kernel) for _ in range(layers))
         self.position_scale = nn.Parameter(torch.ones(())) if mixer == "attention" else None
         self.norm = nn.LayerNorm(width)
 
@@ -217,11 +220,14 @@ class FastSpeech(nn.Module):
         pitch_layers: int,
         dropout: float,
         predictor_dropout: float,
+        encoder_kernel: int,
+        symbol_dropout: float,
     ) -> None:
         super().__init__()
         self.symbols = nn.Embedding(n_symbols, width, padding_idx=0)
         self.speakers = nn.Embedding(n_speakers, width)
-        self.encoder = Stack(encoder_layers, mixer, width, hidden_width, dropout)
+        self.encoder = Stack(encoder_layers, mixer, width, hidden_width, dropout, encoder_kernel)
+        self.symbol_dropout = nn.Dropout1d(symbol_dropout)
         self.aligner = Aligner(n_symbols)
         self.duration = Predictor(width, predictor_width, 1, 2, 3, predictor_dropout)
         self.pitch = Predictor(width, predictor_width, 2, pitch_layers, 5, predictor_dropout)
@@ -234,7 +240,7 @@ class FastSpeech(nn.Module):
     def encode(self, tokens: Tensor, mask: Tensor, speakers: Tensor) -> tuple[Tensor, Tensor]:
         """States (B, N, W), and the predicted frames for each token (B, N, 1)."""
         voice = self.speakers(speakers.view(-1, 1))
-        states = self.encoder(self.symbols(tokens) + voice, mask) + voice
+        states = self.encoder(self.symbol_dropout(self.symbols(tokens)) + voice, mask) + voice
         return states, F.softplus(self.duration(states, mask) + 3) * mask
 
     def expand(self, states: Tensor, durations: Tensor, n_frames: int) -> tuple[Tensor, Tensor]:
@@ -315,6 +321,8 @@ class DiffSpeech(nn.Module):
         pitch_layers: int = 5,
         dropout: float = 0.1,
         predictor_dropout: float = 0.5,
+        encoder_kernel: int = 7,  # tokens, with the conv mixer
+        symbol_dropout: float = 0.0,  # the share of whole symbols hidden from the encoder in training
         denoiser_width: int = 256,
         denoiser_layers: int = 20,
         dilation_cycle: int = 1,
@@ -339,6 +347,8 @@ class DiffSpeech(nn.Module):
             pitch_layers,
             dropout,
             predictor_dropout,
+            encoder_kernel,
+            symbol_dropout,
         )
         self.denoiser = DiffNet(
             n_mels, n_mels if residual_std else width, denoiser_width, denoiser_layers, dilation_cycle
