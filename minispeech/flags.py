@@ -132,8 +132,9 @@ def parser(description: str | None, monitor: str) -> argparse.ArgumentParser:
 def keep_freed_memory() -> None:
     """glibc hands each large tensor back to the kernel, and faulting it in again can cost a fifth of a step."""
     if platform.libc_ver()[0] == "glibc":
-        for option in (-3, -1):  # M_MMAP_THRESHOLD, M_TRIM_THRESHOLD
-            ctypes.CDLL(None).mallopt(option, 2**30)
+        mmap_threshold, trim_threshold = -3, -1
+        for option, size in (mmap_threshold, 2**25), (mmap_threshold, 2**30), (trim_threshold, 2**30):
+            ctypes.CDLL(None).mallopt(option, size)  # an older glibc refuses the second, and keeps the first
 
 
 def parse(flags: argparse.ArgumentParser, argv: list[str] | None, task: str, recipes: Recipes) -> argparse.Namespace:
@@ -184,7 +185,8 @@ def sizes(
         chosen[name] = value
     try:
         with torch.random.fork_rng([]):
-            model(**chosen | fixed) if args.set else None
+            if args.set:
+                model(**chosen | fixed)
     except (ValueError, RuntimeError, ZeroDivisionError) as error:
         raise InputError(f"--set: these settings make no {model.__name__} ({error})") from None
     return chosen | fixed
@@ -202,9 +204,8 @@ def trainer_options(args: argparse.Namespace) -> dict[str, Any]:
         validate_every validate_only monitor save_every log_every keep resume tensorboard""".split()
     rises = args.monitor.endswith(("accuracy", "si_sdri", "alignment", "perplexity", "codes_in_use"))
     higher = args.monitor_mode == "max" if args.monitor_mode else rises
-    return {name: getattr(args, name) for name in names} | dict(
-        higher_is_better=higher, started=STARTED, notes={"flags": vars(args)}
-    )
+    options = {name: getattr(args, name) for name in names}
+    return dict(options, higher_is_better=higher, started=STARTED, notes={"flags": vars(args)})
 
 
 def how_to_use(command: str, args: argparse.Namespace, *rest: object) -> str:

@@ -165,58 +165,38 @@ class Scenes:
 
     def _room(self, stage: Stage, n_mics: int, rng: np.random.Generator) -> Tensor:
         """Spectra (3, mics, bins) of unit mean power, from the talker, the noise and the loudspeaker."""
-        if self.training and rng.random() < 0.1 or n_mics == 1 and rng.random() < 0.5:
+        if (self.training and rng.random() < 0.1) or (n_mics == 1 and rng.random() < 0.5):
             return torch.ones(3, n_mics, 1)  # a close microphone hears no room
         if self.measured:
-            responses = [
-                self.measured[i][np.arange(n_mics) % len(self.measured[i])]
-                for i in rng.integers(len(self.measured), size=3)
-            ]
+            chosen = (self.measured[index] for index in rng.integers(len(self.measured), size=3))
+            responses = [response[np.arange(n_mics) % len(response)] for response in chosen]
         else:
-            responses = random_room(
-                rng, n_mics, self.spacing_m, rng.uniform(*stage.rt60_s), rng.uniform(*stage.distance_m)
-            )
-        return torch.stack(
-            [
-                torch.fft.rfft(torch.from_numpy(h / np.sqrt(np.square(h).sum(1).mean() + 1e-20)), SAMPLES)
-                for h in responses
-            ]
-        )
+            rt60_s, distance_m = rng.uniform(*stage.rt60_s), rng.uniform(*stage.distance_m)
+            responses = random_room(rng, n_mics, self.spacing_m, rt60_s, distance_m)
+        scaled = (torch.from_numpy(h / np.sqrt(np.square(h).sum(1).mean() + 1e-20)) for h in responses)
+        return torch.stack([torch.fft.rfft(response, SAMPLES) for response in scaled])
 
     def batch(self, index: int, epoch: int, progress: float, rng: np.random.Generator) -> tuple[Tensor, Tensor, Tensor]:
         stage = self.stages[stage_at(progress) if self.training else "normal"]
         n_mics = 1 if rng.random() < self.single_rate else self.n_mics
-        # Another hop changes the tempo and leaves the pitch, at no cost.
-        settings = (
-            replace(FEATURES, hop=int(FEATURES.hop * rng.choice([0.85, 0.92, 1, 1.08, 1.17])))
-            if self.training
-            else FEATURES
-        )
+        tempo = rng.choice([0.85, 0.92, 1, 1.08, 1.17]) if self.training else 1
+        settings = replace(FEATURES, hop=int(FEATURES.hop * tempo))  # another hop changes tempo but not pitch
         features, labels, keywords = [], np.zeros((self.batch_size, SAMPLES), np.int16), list[int]()
         for group in np.array_split(labels, -(-self.batch_size // SCENES_PER_ROOM)):
             tracks = np.zeros((len(group), 2, SAMPLES), np.float32)
             room = self._room(stage, n_mics, rng)
-            found, echoes = zip(
-                *(self._scene(*pair, stage, rng) for pair in zip(tracks, group, strict=True)), strict=True
-            )
+            found, echoes = torch.tensor([self._scene(tracks[n], group[n], stage, rng) for n in range(len(group))]).T
             # The convolution is circular: the reverberation of a scene's end stands for sound before its start.
             talker, background = torch.fft.rfft(torch.from_numpy(tracks))[:, :, None].unbind(1)
-            heard = torch.fft.irfft(torch.addcmul(talker * room[0], background, room[1 + torch.tensor(echoes).long()]))
+            heard = torch.fft.irfft(torch.addcmul(talker * room[0], background, room[1 + echoes]))
             level = 10 ** (rng.uniform(*stage.level_db, (len(group), 1, 1)) / 20)
             features.append(rows(heard * torch.from_numpy(level).float(), settings))
-            keywords += found
-        hop, span = row_span(settings)
+            keywords += found.tolist()
         batch = torch.cat(features)
         if self.training:  # each microphone gets a smooth, random frequency response
-            curve = F.interpolate(
-                torch.from_numpy(rng.normal(0, 0.45, (len(batch), n_mics, 7))).float(),
-                settings.n_mels,
-                mode="linear",
-                align_corners=True,
-            )
+            knots = torch.from_numpy(rng.normal(0, 0.45, (len(batch), n_mics, 7))).float()
+            curve = F.interpolate(knots, settings.n_mels, mode="linear", align_corners=True)
             batch = (batch + curve.repeat(1, 1, SPLICE)[:, None]).clamp(min=np.log(settings.floor))
-        return (
-            batch,
-            torch.from_numpy(labels[:, span // 2 :: hop][:, : batch.shape[1]].astype(np.int64)),
-            torch.tensor(keywords),
-        )
+        hop, span = row_span(settings)
+        centres = labels[:, span // 2 :: hop][:, : batch.shape[1]]
+        return batch, torch.from_numpy(centres.astype(np.int64)), torch.tensor(keywords)
