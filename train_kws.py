@@ -23,6 +23,7 @@ RECIPES = {
         steps=6000,
         batch_size=32,
         detection_weight=0.2,
+        workers=1,
         optimizer="soap",
         beta2=0.98,
         lr=3e-3,

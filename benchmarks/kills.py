@@ -18,7 +18,8 @@ SCRIPTS = {
     "dcnet": "train_dcnet.py --batch-size 4 --seconds 0.5 --set hidden=8",
     "tacotron": "train_tts.py --batch-frames 200 --set embedding_width=8 encoder_width=8 decoder_width=8",
     "diffspeech": "train_tts.py --model diffspeech --batch-frames 200 --set width=8 hidden_width=8 denoiser_width=8",
-    "kws": "train_kws.py --keywords minami --batch-size 2 --epoch-batches 17 --valid-batches 1 --set width=16",
+    "kws": "train_kws.py --keywords minami --workers 0 --batch-size 2 --epoch-batches 17 --valid-batches 1 --set "
+    "width=16",
 }
 
 

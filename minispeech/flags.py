@@ -5,6 +5,7 @@ import ast
 import ctypes
 import inspect
 import math
+import os
 import platform
 import shlex
 import sys
@@ -135,6 +136,7 @@ def keep_freed_memory() -> None:
         mmap_threshold, trim_threshold = -3, -1
         for option, size in (mmap_threshold, 2**25), (mmap_threshold, 2**30), (trim_threshold, 2**30):
             ctypes.CDLL(None).mallopt(option, size)  # an older glibc refuses the second, and keeps the first
+        os.environ.update(MALLOC_MMAP_THRESHOLD_=str(2**25), MALLOC_TRIM_THRESHOLD_=str(2**30))  # for the workers
 
 
 def parse(flags: argparse.ArgumentParser, argv: list[str] | None, task: str, recipes: Recipes) -> argparse.Namespace:
@@ -159,6 +161,7 @@ def parse(flags: argparse.ArgumentParser, argv: list[str] | None, task: str, rec
     args.out = args.out or Path("runs") / (getattr(args, "model", task) + "-demo" * (not args.data))
     args.cache = args.cache or cache.default_folder()
     torch.manual_seed(args.seed)
+    torch.set_num_threads(max(torch.get_num_threads() - args.workers, 1))  # a thread without a core stalls the rest
     keep_freed_memory()
     return args
 

@@ -32,7 +32,10 @@ TINY = {
         "--model diffspeech --batch-frames 400 --diffusion-share 0.5 --set width=8 hidden_width=8 encoder_layers=1 "
         "decoder_layers=1 predictor_width=4 denoiser_width=8 denoiser_layers=2 shallow_steps=4",
     ),
-    "kws": ("train_kws", "--keywords minami --batch-size 4 --valid-batches 2 --set width=8 memory_width=4 n_units=2"),
+    "kws": (
+        "train_kws",
+        "--keywords minami --workers 0 --batch-size 4 --valid-batches 2 --set width=8 memory_width=4 n_units=2",
+    ),
 }
 
 

@@ -18,7 +18,7 @@ from minispeech.spot import Detector
 def model(corpus, tmp_path_factory):
     out = tmp_path_factory.mktemp("spotter")
     flags = "--keywords minami --steps 220 --batch-size 8 --valid-batches 8 --lr 6e-3"
-    flags += " --set width=48 memory_width=24 n_units=3"
+    flags += " --workers 0 --set width=48 memory_width=24 n_units=3"
     train_kws.main([*flags.split(), "--data", str(corpus), "--out", str(out)])
     return out / "best.pt"
 

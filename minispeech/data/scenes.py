@@ -165,7 +165,7 @@ class Scenes:
 
     def _room(self, stage: Stage, n_mics: int, rng: np.random.Generator) -> Tensor:
         """Spectra (3, mics, bins) of unit mean power, from the talker, the noise and the loudspeaker."""
-        if (self.training and rng.random() < 0.1) or (n_mics == 1 and rng.random() < 0.5):
+        if (self.training and rng.random() < 0.05) or (n_mics == 1 and rng.random() < 0.35):
             return torch.ones(3, n_mics, 1)  # a close microphone hears no room
         if self.measured:
             chosen = (self.measured[index] for index in rng.integers(len(self.measured), size=3))
