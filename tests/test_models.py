@@ -71,7 +71,7 @@ def test_dcnet_losses_match_their_definitions():
         dcnet.affinity_loss(v, target, active.T)
 
 
-@pytest.mark.parametrize("rnn, residual", itertools.product(["lstm", "gru", "rnn"], [False, True]))
+@pytest.mark.parametrize("rnn, residual", list(itertools.product(["lstm", "gru", "rnn"], [False, True])))
 def test_dcnet_never_hears_padding(rnn, residual):
     model, x = dcnet.DCNet(5, rnn, 4, embedding_dim=3, residual=residual).eval(), torch.randn(2, 9, 5)
     alone = model(x[1, :4])[0]

@@ -21,7 +21,7 @@ SIZE, SOURCE, MICS = np.array([5.0, 4.2, 3.1]), np.array([1.1, 1.3, 1.6]), np.ar
 def test_rooms_match_pyroomacoustics(rt60_s):
     absorption = 1 - np.exp(-0.1611 * SIZE.prod() / (2 * (SIZE * np.roll(SIZE, 1)).sum() * rt60_s))
     pra.constants.set("rir_hpf_enable", False)
-    room = pra.ShoeBox(SIZE, 16000, materials=pra.Material(absorption), max_order=40, air_absorption=False)
+    room = pra.ShoeBox(SIZE, 16000, materials=pra.Material(absorption), max_order=80, air_absorption=False)
     room.add_source(SOURCE).add_microphone_array(MICS.T).compute_rir()
     responses = impulse_response(SIZE, SOURCE, MICS, rt60_s, np.random.default_rng(0))
     for ours, (theirs,) in zip(responses, room.rir, strict=True):
