@@ -15,7 +15,7 @@ from minispeech.data.corpus import read_corpus
 from minispeech.errors import InputError, clean_exit, warn
 from minispeech.models.dfsmn import DFSMN, PRESETS, detection_loss, frame_loss, keyword_scores
 from minispeech.pictures import save_picture
-from minispeech.spot import MAX_GAP_ROWS, calibrate
+from minispeech.spot import calibrate
 from minispeech.trainer import Trainer
 
 RECIPES = {
@@ -149,7 +149,7 @@ def validate(trainer: Trainer, model: DFSMN, valid_set: scenes.Scenes, args: arg
     rows, peaks = [], list[tuple[int, list[float]]]()
     for features, labels, spoken in trainer.held_out(valid_set):
         logits = model(features)
-        scores, _ = keyword_scores(logits.log_softmax(2), args.states, MAX_GAP_ROWS)
+        scores, _ = keyword_scores(logits.log_softmax(2), args.states)
         rows.append((labels.numel(), dict(loss=frame_loss(logits, labels))))
         peaks += zip(spoken.tolist(), scores.amax(1).tolist(), strict=True)
         if len(rows) == 1 and trainer.is_writer:

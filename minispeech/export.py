@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from . import checkpoint
 from .data.scenes import SPLICE, STRIDE
 from .errors import optional
-from .models.dfsmn import DFSMN
-from .spot import HOLD_ROWS, MAX_GAP_ROWS
+from .models.dfsmn import DFSMN, MAX_GAP_ROWS
+from .spot import HOLD_ROWS
 
 __all__ = ["export"]
 

@@ -16,12 +16,11 @@ from .data.scenes import row_span, rows
 from .errors import InputError, warn
 from .features import MelSettings
 from .metrics import detection_errors
-from .models.dfsmn import DFSMN, keyword_scores
+from .models.dfsmn import DFSMN, MAX_GAP_ROWS, keyword_scores
 
 __all__ = ["Detector", "Event", "evaluate"]
 
 HOLD_ROWS = 4  # a peak must beat the scores this many rows to each side
-MAX_GAP_ROWS = 12  # between two states of a keyword
 MIN_THRESHOLD = 0.5
 IMPOSSIBLE = -1e4  # the log posterior of rows outside the stream
 
@@ -162,7 +161,7 @@ class Detector:
         # No score can pass the S-th root of its last state's posterior, which rules out most audio cheaply.
         if np.exp(window[begin:, self._n_states :: self._n_states].max().item() / self._n_states) < floor:
             return []
-        scores, starts = (values.numpy() for values in keyword_scores(window, self._n_states, MAX_GAP_ROWS))
+        scores, starts = (values.numpy() for values in keyword_scores(window, self._n_states))
         best, winner = scores.max(1), scores.argmax(1)
         return [
             Peak(self.keywords[winner[at]], first_row + int(starts[at, winner[at]]), first_row + at, float(best[at]))

@@ -23,6 +23,7 @@ from torch import Tensor, nn
 
 __all__ = ["DFSMN", "PRESETS", "detection_loss", "frame_loss", "keyword_scores"]
 
+MAX_GAP_ROWS = 12  # between two states of a keyword, in training and in detection
 PRESETS: dict[str, dict[str, Any]] = {
     "small": dict(width=128, memory_width=80, left=6, right=1, n_units=5, select_after=0, residual=True),
     "paper": dict(width=144, memory_width=68, left=16, right=1, n_units=5, select_after=4, residual=False),
@@ -124,7 +125,7 @@ def frame_loss(logits: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(logits.float().flatten(0, 1), labels.flatten())
 
 
-def keyword_scores(log_posteriors: Tensor, n_states: int, max_gap: int = 12) -> tuple[Tensor, Tensor]:
+def keyword_scores(log_posteriors: Tensor, n_states: int, max_gap: int = MAX_GAP_ROWS) -> tuple[Tensor, Tensor]:
     """(..., T, classes) -> scores and start frames, both (..., T, K), of each keyword ending at each frame.
 
     A score is the best geometric mean of one posterior from each state, the states in order and at most
