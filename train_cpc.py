@@ -8,7 +8,7 @@ from torch import nn
 
 from minispeech import flags, upstream
 from minispeech.data import crops
-from minispeech.data.cache import hold_out
+from minispeech.data.clips import hold_out
 from minispeech.data.corpus import read_corpus
 from minispeech.errors import clean_exit
 from minispeech.models.cpc import PRESETS, CPCLoss, Encoder, perplexity
@@ -126,6 +126,9 @@ def main(argv: list[str] | None = None) -> None:
     )
     encoder, criterion = Encoder(**sizes), CPCLoss(**loss_sizes)
     model = nn.ModuleDict(dict(encoder=encoder, criterion=criterion))
+    if args.compile:
+        encoder.layers.compile()
+        criterion.compile()
 
     trainer = Trainer(model, *flags.optimization(args, model), config=config, init=init, **flags.trainer_options(args))
     if trainer.validation_due:

@@ -5,28 +5,28 @@ from dataclasses import asdict
 from typing import Any
 
 import numpy as np
-import torch
+from torch import Tensor
 
 from minispeech import audio, flags, upstream
 from minispeech.data import mixtures
-from minispeech.data.cache import Clips, hold_out, voice
+from minispeech.data.clips import Clips, hold_out, voice
 from minispeech.data.corpus import read_corpus
-from minispeech.data.mixtures import Mixtures, Spectra, bin_weights
+from minispeech.data.mixtures import Mixtures, Spectra, bin_weights, loudest
 from minispeech.errors import clean_exit
 from minispeech.metrics import si_sdr_improvement
-from minispeech.models.dcnet import PRESETS, DCNet, affinity_loss, whitened_loss
+from minispeech.models.dcnet import PRESETS, DCNet, affinity_loss, kmeans_loss
 from minispeech.separate import apply_masks, draw, masks_of
 from minispeech.trainer import Trainer
 
 RECIPES = {
     "small": dict(
         steps=6000,
-        loss="whitened",
-        batch_size=16,
-        seconds=1.6,
+        loss="kmeans",
+        batch_size=6,
+        seconds=2.31,
         optimizer="soap",
         beta2=0.98,
-        lr=3e-3,
+        lr=5e-3,
         weight_decay=0.05,
         validate_every=1000,
     ),
@@ -45,14 +45,20 @@ RECIPES = {
     ),
 }
 SPECTRA = {"small": Spectra(n_fft=384, hop=192, normalise=True), "paper": Spectra()}
-LOSSES = {"whitened": whitened_loss, "classic": affinity_loss}
+
+
+def criterion(name: str, embeddings: Tensor, spectra: Tensor) -> Tensor:
+    mixture, sources = spectra[:, 0], spectra[:, 1:]
+    if name == "classic":
+        return affinity_loss(embeddings, loudest(sources), bin_weights(mixture, name), sources.shape[1])
+    return kmeans_loss(embeddings, mixture, sources)
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = flags.parser(__doc__, monitor="si_sdri")
     add = parser.add_argument_group("separation").add_argument
     add("--speakers", type=flags.number(int, 2, 4), help="in a mixture (default: 2, or as many as ready mixtures have)")
-    add("--loss", choices=LOSSES, help="whitened k-means with magnitude weights, or the classic l2 affinity loss")
+    add("--loss", choices=("kmeans", "classic"), help="the error of the masks from k-means, or the l2 affinity loss")
     add("--batch-size", type=flags.COUNT, help="mixtures in a batch")
     add("--seconds", type=flags.number(float, 0.1, 600), help="the longest training mixture")
     add(
@@ -81,7 +87,8 @@ def prepare(args: argparse.Namespace, spectra: Spectra) -> tuple[Mixtures, Mixtu
         train, valid = clips.trainable(), mixtures.load(read_corpus(args.valid), spectra.rate, args.cache)
     else:
         train, valid = split(clips, n_speakers)
-    train_set = Mixtures(train, spectra, n_speakers, args.batch_size, args.seconds, args.speed_range)
+    shape = n_speakers, args.batch_size, args.seconds
+    train_set = Mixtures(train, spectra, *shape, args.speed_range, device=flags.data_device(args))
     return train_set, Mixtures(valid, spectra, n_speakers, 8, 4.0, n_batches=None if valid.utterances[0].sources else 8)
 
 
@@ -100,20 +107,20 @@ class WithWaves:
 
 
 def validate(trainer: Trainer, model: DCNet, valid_set: Mixtures, loss_name: str) -> dict[str, Any]:
-    rows, spectra = [], valid_set.spectra
-    for magnitudes, loudest, lengths, waves in trainer.held_out(WithWaves(valid_set)):
-        embeddings = model(spectra.features(magnitudes, lengths), lengths)
-        loss = LOSSES[loss_name](embeddings, loudest, bin_weights(magnitudes, loss_name), valid_set.n_speakers)
-        for embedding, magnitude, wave in zip(embeddings, magnitudes, waves, strict=True):
-            magnitude = magnitude[: wave.shape[1] // spectra.hop + 1]
-            masks = masks_of(embedding[: magnitude.numel()], magnitude, loss_name, valid_set.n_speakers)
-            estimates, (mixture, *sources) = apply_masks(masks, wave[0], spectra), wave.cpu().numpy()
+    rows, settings = [], valid_set.spectra
+    for spectra, lengths, waves in trainer.held_out(WithWaves(valid_set)):
+        embeddings = model(settings.features(spectra[:, 0], lengths), lengths)
+        loss = criterion(loss_name, embeddings, spectra)
+        for embedding, spectrum, wave in zip(embeddings, spectra[:, 0], waves, strict=True):
+            spectrum = spectrum[: wave.shape[1] // settings.hop + 1]
+            masks = masks_of(embedding[: spectrum.numel()], spectrum, loss_name, valid_set.n_speakers)
+            estimates, (mixture, *sources) = apply_masks(masks, wave[0], settings), wave.cpu().numpy()
             rows.append((1, dict(loss=loss, si_sdri=si_sdr_improvement(estimates, np.stack(sources), mixture))))
             if len(rows) == 1 and trainer.is_writer:
                 with trainer.samples() as folder:
-                    draw(folder / "masks.png", magnitude, embedding[: magnitude.numel()], masks)
+                    draw(folder / "masks.png", spectrum, embedding[: spectrum.numel()], masks)
                     for k, sound in enumerate([mixture, *estimates]):
-                        audio.write(folder / (f"mixture_s{k}.wav" if k else "mixture.wav"), sound, spectra.rate)
+                        audio.write(folder / (f"mixture_s{k}.wav" if k else "mixture.wav"), sound, settings.rate)
     return trainer.mean(rows)
 
 
@@ -121,29 +128,26 @@ def validate(trainer: Trainer, model: DCNet, valid_set: Mixtures, loss_name: str
 def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
     init = upstream.load(args.init, "dcnet") if args.init else None
-    spectra = Spectra(**init["config"]["features"]) if init else SPECTRA[args.preset or "small"]
-    train_set, valid_set = prepare(args, spectra)
-    sizes = flags.sizes(args, DCNet, PRESETS, init and init["config"]["model"], n_bins=spectra.n_fft // 2 + 1)
-    config = dict(model=sizes, features=asdict(spectra), n_speakers=train_set.n_speakers, loss=args.loss)
+    settings = Spectra(**init["config"]["features"]) if init else SPECTRA[args.preset or "small"]
+    train_set, valid_set = prepare(args, settings)
+    fixed = dict(n_bins=settings.n_fft // 2 + 1, rate=settings.rate)
+    sizes = flags.sizes(args, DCNet, PRESETS, init and init["config"]["model"], **fixed)
+    config = dict(model=sizes, features=asdict(settings), n_speakers=train_set.n_speakers, loss=args.loss)
     config["data"] = dict(train=train_set.clips.fingerprint(), valid=valid_set.clips.fingerprint())
-    model, criterion = DCNet(**sizes), LOSSES[args.loss]
-    waves = [
-        wave
-        for n in range(-(-128 // args.batch_size))
-        for wave in train_set.waves(n % len(train_set), np.random.default_rng(n))
-    ]
-    sample = torch.cat([spectra.features(spectra.stft(wave[0]).abs()) for wave in waves])
-    model.mean[:], model.std[:] = sample.mean(0), sample.std(0).clamp(min=0.1)
+    model = DCNet(**sizes)
+    model.mean[:], model.std[:] = train_set.statistics()
+    if args.compile:
+        model.compile()
 
     trainer = Trainer(model, *flags.optimization(args, model), config=config, init=init, **flags.trainer_options(args))
     if trainer.validation_due:
         trainer.checkpoint(validate(trainer, model, valid_set, args.loss))
     for _epoch in trainer.epochs():
-        for magnitudes, loudest, lengths in trainer.batches(train_set):
-            features = spectra.features(magnitudes, lengths)
+        for spectra, lengths in trainer.batches(train_set):
+            features = settings.features(spectra[:, 0], lengths)
             with trainer.autocast():
                 embeddings = model(features, lengths)
-            loss = criterion(embeddings, loudest, bin_weights(magnitudes, args.loss), train_set.n_speakers)
+            loss = criterion(args.loss, embeddings, spectra)
             trainer.backward(loss)
             trainer.step()
             trainer.log(loss=loss)

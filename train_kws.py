@@ -13,7 +13,7 @@ from minispeech import checkpoint, flags
 from minispeech.data import demo, keywords, scenes
 from minispeech.data.corpus import read_corpus
 from minispeech.errors import InputError, clean_exit, warn
-from minispeech.models.dfsmn import DFSMN, PRESETS, detection_loss, frame_loss, keyword_scores
+from minispeech.models.dfsmn import DFSMN, PRESETS, detection_loss, frame_loss, keyword_scores, spoken
 from minispeech.pictures import save_picture
 from minispeech.spot import calibrate
 from minispeech.trainer import Trainer
@@ -23,7 +23,7 @@ RECIPES = {
         steps=6000,
         batch_size=32,
         detection_weight=0.2,
-        workers=1,
+        cpu_workers=1,
         optimizer="soap",
         beta2=0.98,
         lr=3e-3,
@@ -130,30 +130,22 @@ def prepare(args: argparse.Namespace) -> tuple[scenes.Scenes, scenes.Scenes]:
             "alarms an hour; expect more, or add --negatives"
         )
     rooms = keywords.measured_rooms(args.rooms) if args.rooms else []
-    train_set = scenes.Scenes(
-        train,
-        args.epoch_batches,
-        args.batch_size,
-        args.states,
-        chosen_stages,
-        args.single_rate,
-        args.mics,
-        args.mic_spacing,
-        rooms,
-    )
+    shape, array = (args.epoch_batches, args.batch_size, args.states), (args.single_rate, args.mics, args.mic_spacing)
+    train_set = scenes.Scenes(train, *shape, chosen_stages, *array, rooms, device=flags.data_device(args))
     return train_set, replace(train_set, sounds=valid, n_batches=n_batches, training=False)
 
 
 def validate(trainer: Trainer, model: DFSMN, valid_set: scenes.Scenes, args: argparse.Namespace) -> dict[str, Any]:
-    """Score the held-out scenes, and set each keyword's threshold from the scenes that lack it."""
-    rows, peaks = [], list[tuple[int, list[float]]]()
-    for features, labels, spoken in trainer.held_out(valid_set):
+    """Score the held-out scenes, and set each keyword's threshold from the scenes without a keyword."""
+    rows, peaks = [], list[tuple[list[bool], list[float]]]()
+    for features, labels in trainer.held_out(valid_set):
         logits = model(features)
+        said = spoken(labels, logits.shape[2], args.states)
         scores, _ = keyword_scores(logits.log_softmax(2), args.states)
         rows.append((labels.numel(), dict(loss=frame_loss(logits, labels))))
-        peaks += zip(spoken.tolist(), scores.amax(1).tolist(), strict=True)
+        peaks += zip(said.tolist(), scores.amax(1).tolist(), strict=True)
         if len(rows) == 1 and trainer.is_writer:
-            shown = spoken.argsort(descending=True)[:3]
+            shown = said.sum(1).argsort(descending=True)[:3]
             panels = (
                 features[:, :, 0, : scenes.FEATURES.n_mels],
                 torch.eye(logits.shape[2])[labels.cpu()],
@@ -163,11 +155,11 @@ def validate(trainer: Trainer, model: DFSMN, valid_set: scenes.Scenes, args: arg
                 save_picture(
                     folder / "posteriors.png", *(panel[shown.to(panel.device)].flatten(0, 1) for panel in panels)
                 )
-    truth, best = map(np.array, zip(*trainer.gather(peaks), strict=True))  # (scenes,), (scenes, keywords)
+    truth, best = map(np.array, zip(*trainer.gather(peaks), strict=True))  # both (scenes, keywords)
     allowed = args.false_alarms / len(args.keywords) * len(truth) * SCENE_HOURS
-    thresholds = np.array([calibrate(best[truth != k, k], allowed) for k in range(len(args.keywords))])
+    thresholds = np.array([calibrate(scores, allowed) for scores in best[~truth.any(1)].T])
     trainer.extra["thresholds"] = dict(zip(args.keywords, thresholds.tolist(), strict=True))
-    missed = (best < thresholds)[truth >= 0, truth[truth >= 0]]
+    missed = (best < thresholds)[truth]
     return trainer.mean(rows) | dict(
         miss_percent=100 * float(missed.mean()) if len(missed) else math.nan, thresholds=thresholds.tolist()
     )
@@ -199,6 +191,8 @@ def main(argv: list[str] | None = None) -> None:
     model = DFSMN(**sizes)
     sample = torch.cat([train_set.batch(0, 0, 0.5, np.random.default_rng(seed))[0].flatten(0, 2) for seed in range(4)])
     model.mean[:], model.std[:] = sample.mean(0), sample.std(0).clamp(min=0.1)
+    if args.compile:
+        model.compile(dynamic=True)
 
     rows = {"decision.weight": classes, "decision.bias": classes}
     trainer = Trainer(
@@ -207,10 +201,10 @@ def main(argv: list[str] | None = None) -> None:
     if trainer.validation_due:
         trainer.checkpoint(validate(trainer, model, valid_set, args))
     for _epoch in trainer.epochs():
-        for features, labels, spoken in trainer.batches(train_set):
+        for features, labels in trainer.batches(train_set):
             with trainer.autocast():
                 logits = model(features)
-            loss = frame_loss(logits, labels) + args.detection_weight * detection_loss(logits, spoken, args.states)
+            loss = frame_loss(logits, labels) + args.detection_weight * detection_loss(logits, labels, args.states)
             trainer.backward(loss)
             trainer.step()
             trainer.log(loss=loss)

@@ -8,7 +8,7 @@ import torch
 
 from minispeech import audio, checkpoint, flags
 from minispeech.data import sentences, text
-from minispeech.data.cache import Clips, hold_out
+from minispeech.data.clips import Clips, hold_out
 from minispeech.data.corpus import Corpus, read_corpus
 from minispeech.data.sentences import SentenceBatches
 from minispeech.errors import InputError, clean_exit
@@ -133,6 +133,9 @@ def main(argv: list[str] | None = None) -> None:
     settings, two_stages = MelSettings(**config["features"]), args.model == "diffspeech"
     model = MODELS[args.model](**config["model"])
     model.load_state_dict(sentences.statistics(train), strict=False)
+    for module in model.modules() if args.compile else ():
+        if isinstance(module, tacotron.ConvLayer | diffspeech.Stack | diffspeech.DiffNet):
+            module.compile(dynamic=True)
     tables, r = (config["symbols"], config["speakers"], config["phonemes"]), config["model"].get("r", 1)
     train_set, valid_set = (SentenceBatches(part, *tables, args.batch_frames, r, two_stages) for part in (train, valid))
 

@@ -1,8 +1,10 @@
 """Plain implementations, to check and time the quick ones against."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from minispeech.models.cpc import CPCLoss
 from minispeech.models.tacotron import LocationDecoder
 
 
@@ -30,3 +32,16 @@ def plain_decoder(decoder: LocationDecoder, memory: Tensor, mask: Tensor, prenet
         outputs.append(torch.cat([x, context], 1))
         attention.append(weights)
     return torch.stack(outputs, 1), torch.stack(attention, 1)
+
+
+def plain_cpc_loss(criterion: CPCLoss, z: Tensor, c: Tensor, n_speakers: int) -> Tensor:
+    """For each step ahead, draw negatives and gather their vectors."""
+    (batch, frames, dim), steps = z.shape, len(criterion.predictors)
+    crops, positions, losses = batch // n_speakers, frames - steps, []
+    shape, first_crop = (batch, positions, criterion.n_negatives), torch.arange(batch)[:, None, None] // crops * crops
+    for k, predict in enumerate(criterion.predictors, 1):
+        frame = (torch.arange(k, k + positions)[:, None] + torch.randint(1, frames, shape)) % frames
+        candidates = torch.cat([z[:, k : k + positions, None], z[first_crop + torch.randint(crops, shape), frame]], 2)
+        scores = (candidates * predict(c[:, :positions])[:, :, None]).sum(3) / dim**0.5
+        losses.append(F.cross_entropy(scores.flatten(0, 1), torch.zeros(batch * positions, dtype=torch.long)))
+    return torch.stack(losses).mean()

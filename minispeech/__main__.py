@@ -1,182 +1,13 @@
 """Put a checkpoint to work. To train one, see the minispeech-train-* commands."""
 
 import argparse
-import contextlib
-import json
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from . import __version__, audio, encode, flags, inputs, separate, spot, synthesize, upstream
-from .data.corpus import Utterance, read_corpus
-from .data.lists import read_lines
-from .errors import InputError, clean_exit, optional, say
-from .export import export
-from .plot import plot_det, plot_runs
+from . import __version__, audio, commands, flags
+from .errors import clean_exit
 from .trainer import pick_device
-
-Output = Callable[[str], Path]
-
-
-def run_encode(args: argparse.Namespace) -> None:
-    encoder = encode.UnitEncoder(args.checkpoint, args.device)
-    args.out.mkdir(parents=True, exist_ok=True)
-    with contextlib.ExitStack() as stack:
-        lists: dict[str, Any] = {}
-
-        def write_line(file_name: str, name: str, items: list[Any]) -> None:
-            if file_name not in lists:  # opened late, so that a command that fails loses no earlier result
-                lists[file_name] = stack.enter_context(
-                    (args.out / file_name).open("w", encoding="utf-8", errors="backslashreplace")
-                )
-            lists[file_name].write(f"{name}\t{' '.join(map(str, items))}\n")
-
-        def work(utterance: Utterance, output: Output) -> None:
-            result = encoder.stream(*inputs.stream(utterance), context=args.context, unquantized=args.unquantized)
-            np.save(output(".npy"), result.vectors)
-            for kind, array in (("context", result.context), ("unquantized", result.unquantized)):
-                if array is not None:
-                    np.save(output(f".{kind}.npy"), array)
-            if args.zerospeech:
-                (path := args.out / "zerospeech" / f"{utterance.name}.txt").parent.mkdir(parents=True, exist_ok=True)
-                np.savetxt(path, result.vectors, "%.8f")
-            write_line("units.txt", utterance.name, result.units.tolist())
-            if args.merge:
-                write_line(
-                    "merged.txt",
-                    utterance.name,
-                    [f"{unit}:{frames}" for unit, frames in encode.merge_runs(result.units)],
-                )
-
-        inputs.for_each(args.inputs, work, args.out)
-
-
-def run_separate(args: argparse.Namespace) -> None:
-    separator = separate.Separator(args.checkpoint, args.device, speakers=args.speakers, hard=args.hard, seed=args.seed)
-
-    def work(utterance: Utterance, output: Output) -> None:
-        waves, rate = inputs.stream(utterance)
-        if rate > separator.rate:
-            say(
-                f"note: {utterance.path}: the model hears up to {separator.rate // 2} Hz, "
-                "so the outputs lack what is above"
-            )
-        masks: list[np.ndarray] | None = [] if args.masks else None
-        paths = [output(f"_s{k + 1}.wav") for k in range(separator.speakers)]
-        audio.write_channels(paths, separator.stream(waves, rate, masks), rate)
-        if masks is not None:
-            np.save(output("_masks.npy"), np.concatenate(masks, 1))
-        if args.picture:
-            separator.picture(output(".png"), next(inputs.stream(utterance)[0]), rate)
-
-    inputs.for_each(args.inputs, work, args.out)
-
-
-def run_synthesize(args: argparse.Namespace) -> None:
-    synthesizer = synthesize.Synthesizer(
-        args.checkpoint,
-        args.device,
-        seed=args.seed,
-        speed=args.speed,
-        semitones=args.pitch,
-        sampling_steps=args.sampling_steps,
-    )
-    lines = read_lines(args.text_file) if args.text_file else args.text.splitlines()
-    numbered = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
-    if not numbered:
-        raise InputError(f"{args.text_file or '--text'}: nothing to say; write some words")
-    synthesizer.mels([], args.speaker)  # an unknown speaker is refused before anything is written
-    todo = []
-    for index, (number, line) in enumerate(numbered, 1):
-        if synthesizer.can_say(line):
-            todo.append((f"{index:04d}", line))
-        else:
-            say(
-                f"error: {args.text_file or '--text'}:{number}: nothing to say in {line[:40]!r}; "
-                "write words in the model's symbols"
-            )
-    args.out.mkdir(parents=True, exist_ok=True)
-    for start in range(0, len(todo), synthesize.BATCH_SIZE):
-        names, texts = zip(*todo[start : start + synthesize.BATCH_SIZE], strict=True)
-        for name, mel in zip(names, synthesizer.mels(texts, args.speaker), strict=True):
-            audio.write(args.out / f"{name}.wav", synthesizer.vocode(mel), synthesizer.rate)
-            if args.save_mel:
-                np.save(args.out / f"{name}.npy", np.ascontiguousarray(mel.T))
-    if len(todo) < len(numbered):
-        raise SystemExit(2)
-
-
-def _pcm(channels: int) -> Iterator[np.ndarray]:
-    """Signed 16-bit little-endian samples from standard input, as soon as they come."""
-    held = b""
-    while data := sys.stdin.buffer.read1(2**16):  # type: ignore[union-attr]
-        held += data
-        whole = len(held) - len(held) % (2 * channels)
-        yield np.frombuffer(held[:whole], "<i2").reshape(-1, channels)
-        held = held[whole:]
-
-
-def _detector(args: argparse.Namespace) -> spot.Detector:
-    given = dict(args.threshold or [])
-    everywhere = given.pop("", None)
-    if everywhere is not None:
-        given = dict.fromkeys(spot.Detector(args.checkpoint).keywords, everywhere) | given
-    return spot.Detector(args.checkpoint, args.device, thresholds=given)
-
-
-def run_spot(args: argparse.Namespace) -> None:
-    detector = _detector(args)
-
-    def report(file: str, waves: Iterator[np.ndarray], rate: int, offset_s: float = 0.0) -> None:
-        for event in detector.stream(waves, rate):
-            times = dict(start=round(event.start + offset_s, 3), end=round(event.end + offset_s, 3))
-            print(json.dumps(dict(file=file, **event._asdict()) | times), flush=True)
-
-    if Path("-") in args.inputs:
-        audio.check_format(args.rate, args.channels, "standard input")
-        report("-", _pcm(args.channels), args.rate)
-    inputs.for_each(
-        [path for path in args.inputs if path != Path("-")],
-        lambda u, _: report(str(u.path), *inputs.stream(u), u.start_s),
-    )
-
-
-def run_evaluate(args: argparse.Namespace) -> None:
-    task, corpus = upstream.load(args.checkpoint)["task"], read_corpus(args.data)
-    for flag, owner in dict(items="cpc", negatives="kws", det="kws", threshold="kws", sampling_steps="tts").items():
-        if getattr(args, flag) is not None and task != owner:
-            raise InputError(f"{args.checkpoint}: a {task} checkpoint; --{flag.replace('_', '-')} is for {owner}")
-    if task == "cpc":
-        scores = encode.evaluate(encode.UnitEncoder(args.checkpoint, args.device), corpus, args.items)
-    elif task == "dcnet":
-        scores = separate.evaluate(separate.Separator(args.checkpoint, args.device), corpus, args.cache)
-    elif task == "tts":
-        scores = synthesize.evaluate(
-            synthesize.Synthesizer(args.checkpoint, args.device, sampling_steps=args.sampling_steps), corpus, args.cache
-        )
-    else:
-        if args.det:
-            optional("matplotlib", "plots")
-        scores = spot.evaluate(_detector(args), [corpus, *map(read_corpus, args.negatives or [])])
-        if args.det:
-            plot_det(scores, args.det)
-    print(json.dumps(scores))
-
-
-def run_plot(args: argparse.Namespace) -> None:
-    plot_runs(args.runs, out := args.out or args.runs[0] / "curves.png")
-    print(out)
-
-
-def run_export(args: argparse.Namespace) -> None:
-    out = args.out or args.checkpoint.with_suffix(".onnx")
-    if out.resolve() == args.checkpoint.resolve():
-        raise InputError(f"{out}: is the checkpoint; choose another --out")
-    say(f"onnxruntime matches torch to {export(args.checkpoint, out, args.channels):.1g}")
-    print(out)
 
 
 def _threshold(text: str) -> tuple[str, float]:
@@ -187,7 +18,7 @@ def _threshold(text: str) -> tuple[str, float]:
 def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser("minispeech", description=__doc__)
     top.add_argument("--version", action="version", version=__version__)
-    commands = top.add_subparsers(required=True, metavar="COMMAND")
+    table = top.add_subparsers(required=True, metavar="COMMAND")
     shared: dict[str, dict[str, Any]] = {
         "checkpoint": dict(type=Path, metavar="CHECKPOINT", help="such as RUN/best.pt"),
         "inputs": dict(type=Path, nargs="+", metavar="INPUT", help="an audio file, a folder or a list"),
@@ -206,22 +37,28 @@ def parser() -> argparse.ArgumentParser:
     }
 
     def command(run: Callable[[argparse.Namespace], None], summary: str, *names: str) -> Callable[..., Any]:
-        sub = commands.add_parser(
-            run.__name__.removeprefix("run_"), help=summary, description=summary, allow_abbrev=False
-        )
+        sub = table.add_parser(run.__name__.removeprefix("run_"), help=summary, description=summary, allow_abbrev=False)
         sub.set_defaults(run=run)
         for name in names:
             sub.add_argument(name, **shared[name])
         return sub.add_argument
 
-    add = command(run_encode, "audio to discrete units, 50 a second", "checkpoint", "inputs", "--out", "--device")
+    add = command(
+        commands.run_encode, "audio to discrete units, 50 a second", "checkpoint", "inputs", "--out", "--device"
+    )
     add("--context", action="store_true", help="also write STEM.context.npy (default: off)")
     add("--unquantized", action="store_true", help="also write STEM.unquantized.npy (default: off)")
     add("--merge", action="store_true", help="also write merged.txt, of UNIT:FRAMES runs (default: off)")
     add("--zerospeech", action="store_true", help="also write zerospeech/STEM.txt, a vector a line (default: off)")
 
     add = command(
-        run_separate, "a mixture to a file for each speaker", "checkpoint", "inputs", "--out", "--device", "--seed"
+        commands.run_separate,
+        "a mixture to a file for each speaker",
+        "checkpoint",
+        "inputs",
+        "--out",
+        "--device",
+        "--seed",
     )
     add("--speakers", type=flags.number(int, 2, 6), metavar="N", help="how many (default: as in training)")
     add("--hard", action="store_true", help="give each bin to one speaker (default: soft masks)")
@@ -229,7 +66,7 @@ def parser() -> argparse.ArgumentParser:
     add("--picture", action="store_true", help="also draw the first 4 s as STEM.png (default: off)")
 
     add = command(
-        run_synthesize,
+        commands.run_synthesize,
         "text to speech, a file for each line",
         "checkpoint",
         "--out",
@@ -252,7 +89,7 @@ def parser() -> argparse.ArgumentParser:
     add("--save-mel", action="store_true", help="also write NNNN.npy (mels, frames) for another vocoder (default: off)")
 
     add = command(
-        run_spot,
+        commands.run_spot,
         "find keywords; the INPUT - is 16-bit PCM on standard input",
         "checkpoint",
         "inputs",
@@ -263,7 +100,7 @@ def parser() -> argparse.ArgumentParser:
     add("--channels", type=flags.COUNT, default=1, help="of standard input (default: 1)")
 
     add = command(
-        run_evaluate,
+        commands.run_evaluate,
         "a checkpoint's standard scores, as JSON",
         "checkpoint",
         "--device",
@@ -278,11 +115,11 @@ def parser() -> argparse.ArgumentParser:
     add("--negatives", type=Path, nargs="+", metavar="CORPUS", help="keywords: more audio without them (default: none)")
     add("--det", type=Path, metavar="PNG", help="keywords: draw misses against false alarms (default: no picture)")
 
-    add = command(run_plot, "draw and compare training curves")
+    add = command(commands.run_plot, "draw and compare training curves")
     add("runs", type=Path, nargs="+", metavar="RUN", help="a run folder")
     add("--out", type=Path, metavar="PNG", help="the picture (default: curves.png in the first run)")
 
-    add = command(run_export, "a keyword model as streaming ONNX", "checkpoint")
+    add = command(commands.run_export, "a keyword model as streaming ONNX", "checkpoint")
     add("--out", type=Path, metavar="FILE", help="the graph (default: beside the checkpoint)")
     add("--channels", type=flags.number(int, 1, audio.MAX_CHANNELS), default=1, help="microphones (default: 1)")
     return top

@@ -42,6 +42,12 @@ MELS = {
 }
 
 
+def on_device(array: np.ndarray | Tensor, device: str) -> Tensor:
+    """From pinned memory the copy to a GPU does not wait for the work queued there."""
+    tensor = torch.as_tensor(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.startswith("cuda") else tensor.to(device)
+
+
 @functools.lru_cache
 def _hann(window: int, n_fft: int, device: torch.device) -> Tensor:
     left = (n_fft - window) // 2
@@ -82,7 +88,7 @@ def power(spectrum: Tensor) -> Tensor:
 
 
 @functools.lru_cache
-def mel_filters(settings: MelSettings) -> Tensor:
+def mel_filters(settings: MelSettings, device: torch.device | str = "cpu") -> Tensor:
     """(bins, mels): triangles of unit area on Slaney's scale, which is linear below 1 kHz and logarithmic above."""
     log_step = math.log(6.4) / 27
     limits = [
@@ -93,7 +99,7 @@ def mel_filters(settings: MelSettings) -> Tensor:
     low, centre, high = hz[:-2], hz[1:-1], hz[2:]
     bins_hz = torch.fft.rfftfreq(settings.n_fft, 1 / settings.rate, dtype=torch.float64)[:, None]
     triangles = torch.minimum((bins_hz - low) / (centre - low), (high - bins_hz) / (high - centre)).clamp(min=0)
-    return (triangles * 2 / (high - low)).float()
+    return (triangles * 2 / (high - low)).float().to(device)
 
 
 def log_mel(wave: Tensor, settings: MelSettings, center: bool = True) -> Tensor:
@@ -104,9 +110,8 @@ def log_mel(wave: Tensor, settings: MelSettings, center: bool = True) -> Tensor:
         return wave.new_zeros(*wave.shape[:-1], 0, settings.n_mels)
     squared = power(stft(wave, settings.n_fft, settings.hop, settings.window, center=False))
     magnitude = (squared + 1e-9 if settings.hifigan else squared).sqrt()
-    return (magnitude @ mel_filters(settings).to(wave.device)).clamp(min=settings.floor).log() / math.log(
-        settings.log_base
-    )
+    mels = magnitude @ mel_filters(settings, wave.device)
+    return mels.clamp(min=settings.floor).log() / math.log(settings.log_base)
 
 
 def log_mel_stream(waves: Iterable[np.ndarray], settings: MelSettings) -> Iterator[Tensor]:
@@ -120,7 +125,8 @@ def log_mel_stream(waves: Iterable[np.ndarray], settings: MelSettings) -> Iterat
             first = False
 
     for wave, _ in windows(padded(), 999 * settings.hop + settings.n_fft, 1000 * settings.hop):
-        yield log_mel(torch.from_numpy(wave), settings, center=False)
+        if len(wave) >= settings.n_fft:
+            yield log_mel(torch.from_numpy(wave), settings, center=False)
 
 
 def griffin_lim(mel: Tensor, settings: MelSettings, iterations: int = 32, seed: int = 0) -> Tensor:

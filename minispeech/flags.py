@@ -107,7 +107,8 @@ def parser(description: str | None, monitor: str) -> argparse.ArgumentParser:
     add = flags.add_argument_group("machine").add_argument
     add("--device", type=device, default="auto", help="cpu, cuda, cuda:N or mps; auto takes CUDA if there is one")
     add("--precision", choices=PRECISIONS, default="fp32", help="of the forward pass; fp16 scales the loss")
-    add("--workers", type=WHOLE, default=0, help="processes that make batches; 0 makes them in the loop")
+    add("--workers", type=WHOLE, help="processes that make batches (default: 0, or 1 for small keyword runs off CUDA)")
+    add("--compile", action="store_true", help="torch.compile the model's parts that have no loop (default: off)")
     add("--seed", type=WHOLE, default=0, help="for weights, batches and dropout")
     add("--deterministic", action="store_true", help="allow only repeatable GPU kernels (default: off)")
 
@@ -155,6 +156,8 @@ def parse(flags: argparse.ArgumentParser, argv: list[str] | None, task: str, rec
         args.steps, args.minutes = None, args.minutes or (None if args.epochs else 1.0)
     if given.validate_every is None and args.epochs:
         args.validate_every = 0
+    if args.workers is None:
+        args.workers = 0 if pick_device(args.device).type == "cuda" else recipes[name].get("cpu_workers", 0)
     if args.tensorboard:
         optional("tensorboard", "tensorboard")
     args.task = task
@@ -164,6 +167,12 @@ def parse(flags: argparse.ArgumentParser, argv: list[str] | None, task: str, rec
     torch.set_num_threads(max(torch.get_num_threads() - args.workers, 1))  # a thread without a core stalls the rest
     keep_freed_memory()
     return args
+
+
+def data_device(args: argparse.Namespace) -> str:
+    """Where mixtures and scenes are made: on a CUDA GPU, unless workers make them."""
+    chosen = pick_device(args.device)
+    return str(chosen) if chosen.type == "cuda" and not args.workers else "cpu"
 
 
 def corpus(args: argparse.Namespace) -> Corpus:

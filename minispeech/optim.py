@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adam import adam
 
 __all__ = ["SOAP", "make_optimizer", "make_schedule"]
 
@@ -23,7 +24,9 @@ class SOAP(torch.optim.Optimizer):
     MAX_SIDE, REFRESH_STEPS = 520, 20
 
     def __init__(self, groups: Any, lr: float, betas: tuple[float, float], eps: float, weight_decay: float) -> None:
-        super().__init__(groups, dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, matrices=False))
+        super().__init__(
+            groups, dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, matrices=False, fused=True)
+        )
 
     def _rotated(self, gradient: Tensor, state: dict[str, Any]) -> Tensor:
         """Keep the basis up to date, and give the gradient (rows, side) in it."""
@@ -34,18 +37,16 @@ class SOAP(torch.optim.Optimizer):
             state["gram"].addmm_(gradient.T, gradient, beta=0.95)
         if count % self.REFRESH_STEPS == 0 or count in (2, 5, 10):
             gram = state["gram"].cpu().double().nan_to_num()  # in float32 it can fail to converge
-            basis = (
-                torch.linalg.eigh(gram / (gram.trace() + 1e-30) + 1e-9 * torch.eye(side))[1].to(gradient).contiguous()
-            )
-            state.update(
-                mean=state["mean"] @ (state["basis"].T @ basis), basis=basis
-            )  # squares keep their sorted places
+            gram = gram / (gram.trace() + 1e-30) + 1e-9 * torch.eye(side)
+            basis = torch.linalg.eigh(gram)[1].to(gradient).contiguous()
+            state["mean"] = state["mean"] @ (state["basis"].T @ basis)  # the squares keep their sorted places
+            state["basis"] = basis
         return gradient @ state["basis"]
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            (beta1, beta2), lr = group["betas"], group["lr"]
+            weights, gradients, states = [], [], []
             for parameter in (p for p in group["params"] if p.grad is not None):
                 state, weight, gradient = self.state[parameter], parameter, parameter.grad
                 if group["matrices"]:
@@ -53,17 +54,24 @@ class SOAP(torch.optim.Optimizer):
                     if weight.shape[1] > self.MAX_SIDE:
                         weight, gradient = weight.T, gradient.T
                 if not state:
-                    state.update(count=0, mean=weight.new_zeros(weight.shape), square=weight.new_zeros(weight.shape))
+                    state.update(count=0, step=weight.new_zeros(()))  # the same number, on the host and on the device
+                    state.update(mean=weight.new_zeros(weight.shape), square=weight.new_zeros(weight.shape))
                 state["count"] += 1
                 rotate = group["matrices"] and weight.shape[1] <= self.MAX_SIDE
-                gradient = self._rotated(gradient, state) if rotate else gradient
-                state["mean"].lerp_(gradient, 1 - beta1)
-                state["square"].mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
-                update = state["mean"] / state["square"].sqrt().add_(group["eps"])
-                size = (1 - beta2 ** state["count"]) ** 0.5 / (1 - beta1 ** state["count"])
-                weight.mul_(1 - lr * group["weight_decay"]).add_(
-                    update @ state["basis"].T if rotate else update, alpha=-lr * size
-                )
+                gradients.append(self._rotated(gradient, state) if rotate else gradient.contiguous())
+                weights.append(weight)
+                states.append(state)
+            updates = [torch.zeros_like(gradient) for gradient in gradients]  # fused Adam moves these from zero
+            means, squares, steps = ([state[name] for state in states] for name in ("mean", "square", "step"))
+            settings = dict(lr=group["lr"], beta1=group["betas"][0], beta2=group["betas"][1], eps=group["eps"])
+            unused = dict[str, Any](weight_decay=0.0, amsgrad=False, maximize=False)
+            adam(updates, gradients, means, squares, [], steps, fused=True, **settings, **unused)
+            kept = 1 - group["lr"] * group["weight_decay"]
+            for weight, update, state in zip(weights, updates, states, strict=True):
+                if "basis" in state:
+                    weight.addmm_(update, state["basis"].T, beta=kept)
+                else:
+                    torch.add(update, weight, alpha=kept, out=weight)
 
 
 def make_optimizer(
@@ -86,11 +94,12 @@ def make_optimizer(
         ]
         return SOAP(groups, lr, (momentum, beta2), eps, weight_decay)
     if name in ("adam", "adamw"):
-        adam = torch.optim.Adam if name == "adam" else torch.optim.AdamW
-        return adam(weights, lr, (momentum, beta2), eps, weight_decay, fused=True)
-    if name in ("sgd", "rmsprop"):
-        plain = torch.optim.SGD if name == "sgd" else torch.optim.RMSprop
-        return plain(weights, lr, momentum=momentum, weight_decay=weight_decay)
+        kind = torch.optim.Adam if name == "adam" else torch.optim.AdamW
+        return kind(weights, lr, (momentum, beta2), eps, weight_decay, fused=True)
+    if name == "sgd":
+        return torch.optim.SGD(weights, lr, momentum=momentum, weight_decay=weight_decay, fused=True)
+    if name == "rmsprop":  # torch has no fused one
+        return torch.optim.RMSprop(weights, lr, momentum=momentum, weight_decay=weight_decay)
     raise ValueError(f"unknown optimiser {name!r}; choose from {', '.join(OPTIMIZERS)}")
 
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from . import audio, upstream
 from .data import mixtures
 from .data.corpus import Corpus
-from .data.mixtures import Spectra, bin_weights
-from .features import istft, power
+from .data.mixtures import Spectra, bin_weights, loudest
+from .features import istft
 from .metrics import si_sdr_improvement
 from .models.dcnet import DCNet, cluster
 from .pictures import save_picture
@@ -26,11 +26,10 @@ WINDOW_S, OVERLAP_S, ANCHOR_S = 4.1, 0.75, 1.0
 
 
 def masks_of(
-    embeddings: Tensor, magnitude: Tensor, loss: str, speakers: int, hard: bool = False, seed: int = 0
+    embeddings: Tensor, spectrum: Tensor, loss: str, speakers: int, hard: bool = False, seed: int = 0
 ) -> Tensor:
-    """(T·F, D) and (T, F) -> (speakers, T, F)."""
-    weights = bin_weights(magnitude, loss).flatten()
-    return cluster(embeddings, weights, speakers, torch.inf if hard else 4.0, seed).unflatten(1, magnitude.shape)
+    """(T·F, D) and complex (T, F) -> (speakers, T, F)."""
+    return cluster(embeddings, bin_weights(spectrum, loss).flatten(), speakers, hard, seed).unflatten(1, spectrum.shape)
 
 
 def apply_masks(masks: Tensor, mixture: Tensor, spectra: Spectra) -> np.ndarray:
@@ -59,9 +58,9 @@ class Separator:
 
     @torch.no_grad()
     def _analyse(self, wave: np.ndarray) -> tuple[Tensor, Tensor, Tensor]:
-        magnitude = power(self._spectra.stft(torch.from_numpy(wave).to(self._device))).sqrt()
-        embeddings = self._model(self._spectra.features(magnitude))[0]
-        return magnitude, embeddings, masks_of(embeddings, magnitude, self._loss, self.speakers, self._hard, self._seed)
+        spectrum = self._spectra.stft(torch.from_numpy(wave).to(self._device))
+        embeddings = self._model(self._spectra.features(spectrum))[0]
+        return spectrum, embeddings, masks_of(embeddings, spectrum, self._loss, self.speakers, self._hard, self._seed)
 
     def _chunks(self, waves: Iterable[np.ndarray], masks_out: list[np.ndarray] | None) -> Iterator[np.ndarray]:
         """Separate overlapping windows at the model's rate, keeping each speaker on one output.
@@ -123,15 +122,12 @@ class Separator:
 
     def picture(self, path: Path, wave: np.ndarray, rate: int) -> None:
         """Draw the first window: spectrogram, masks, and the embeddings' principal components as colours."""
-        draw(
-            path,
-            *self._analyse(
-                audio.resample(audio.mono(audio.as_wave(wave, rate))[: int(WINDOW_S * rate)], rate, self.rate)
-            ),
-        )
+        window = audio.mono(audio.as_wave(wave, rate))[: int(WINDOW_S * rate)]
+        draw(path, *self._analyse(audio.resample(window, rate, self.rate)))
 
 
-def draw(path: Path, magnitude: Tensor, embeddings: Tensor, masks: Tensor) -> None:
+def draw(path: Path, spectrum: Tensor, embeddings: Tensor, masks: Tensor) -> None:
+    magnitude = spectrum.abs()
     shade = (1 + torch.log10(magnitude / (magnitude.max() + 1e-20) + 1e-3) / 3).clamp(0, 1)  # 60 dB from black to white
     centred = embeddings - embeddings.mean(0)
     components = centred @ torch.linalg.eigh((centred.T @ centred).cpu())[1][:, -3:].to(centred)
@@ -149,7 +145,7 @@ def evaluate(separator: Separator, corpus: Corpus, cache: Path | None = None, co
     )
     for index in range(len(source)):
         (waves,) = source.waves(index, np.random.default_rng(index))
-        ideal = F.one_hot(source.analyse([waves])[1][0], separator.speakers).permute(2, 0, 1)
+        ideal = F.one_hot(loudest(spectra.stft(waves[1:])), separator.speakers).permute(2, 0, 1)
         estimates = separator(waves[0].numpy(), spectra.rate), apply_masks(ideal, waves[0], spectra)
         scores.append([si_sdr_improvement(estimate, waves[1:].numpy(), waves[0].numpy()) for estimate in estimates])
     return dict(

@@ -29,6 +29,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -61,24 +62,78 @@ def _make_batch(source: Any, key: Key) -> Any:
     return source.batch(*key[:3], np.random.default_rng(key[3])) if hasattr(source, "batch") else source[key[0]]
 
 
-_worker_source: Any = None
+class _Workers:
+    """Makes batches ahead of the loop and in order, in `count` spawned processes; with none, as they are asked for."""
+
+    source: Any = None  # in a worker
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self.pool: ProcessPoolExecutor | None = None
+
+    @classmethod
+    def start(cls, source: Any) -> None:
+        cls.source = source
+        torch.set_num_threads(1)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the trainer, which saves first
+
+        def leave_with_parent() -> None:
+            multiprocessing.parent_process().join()  # type: ignore[union-attr]
+            os._exit(0)
+
+        threading.Thread(target=leave_with_parent, daemon=True).start()
+
+    @classmethod
+    def work(cls, key: Key) -> Any:
+        return _make_batch(cls.source, key)
+
+    def batches(self, source: Any, keys: Iterator[Key]) -> Iterator[Any]:
+        if self.count and self.pool is None:
+            self.pool = ProcessPoolExecutor(self.count, multiprocessing.get_context("spawn"), self.start, (source,))
+        waiting: collections.deque[Key] = collections.deque()
+        futures: collections.deque[Future[Any]] = collections.deque()
+        try:
+            while self.pool and self.count:
+                while len(waiting) <= 2 * self.count and (key := next(keys, None)):
+                    waiting.append(key)
+                    futures.append(self.pool.submit(self.work, key))
+                if not waiting:
+                    return
+                yield futures.popleft().result()
+                waiting.popleft()
+        except (BrokenProcessPool, EOFError, OSError):  # a scheduler signals every process; we must live to save
+            files.say("warning: a data worker died; making the same batches without workers")
+            self.count = 0
+        for remaining in (waiting, keys):
+            yield from (_make_batch(source, key) for key in remaining)
+
+    def close(self) -> None:
+        if self.pool:
+            self.pool.shutdown(cancel_futures=True)
 
 
-def _start_worker(source: Any) -> None:
-    global _worker_source
-    _worker_source = source
-    torch.set_num_threads(1)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the trainer, which saves first
+@dataclass
+class _Budget:
+    """The limits of a run, and its clock, which goes on across restarts."""
 
-    def leave_with_parent() -> None:
-        multiprocessing.parent_process().join()  # type: ignore[union-attr]
-        os._exit(0)
+    limits: dict[str, Any]  # epochs, steps and minutes; None is no limit
+    started: float
+    elapsed_s: float = 0.0  # at the last update, as rank 0 saw it
+    setup_s: float = 0.0  # at the first update
+    validation_s: float = 0.0  # what a whole validation takes
 
-    threading.Thread(target=leave_with_parent, daemon=True).start()
+    def now_s(self) -> float:
+        return time.monotonic() - self.started
 
-
-def _work(key: Key) -> Any:
-    return _make_batch(_worker_source, key)
+    def spent(self, steps: int, epochs: float) -> float:
+        """From 0 to 1, by the limit that is nearest."""
+        done = dict(steps=steps, epochs=epochs)
+        shares = [count / self.limits[name] for name, count in done.items() if self.limits[name]]
+        if self.limits["minutes"] and self.setup_s:
+            reserve_s = 1.5 * self.validation_s + 2.5  # for the last validation, the last save and the exit
+            usable_s = 60 * self.limits["minutes"] - reserve_s - self.setup_s
+            shares.append((self.elapsed_s - self.setup_s) / usable_s if usable_s > 0 else 1.0)
+        return min(max(shares, default=0.0), 1.0)
 
 
 def pick_device(name: str = "auto") -> torch.device:
@@ -142,22 +197,21 @@ class Trainer:
         self.validation_due = True
         self._header = json.loads(json.dumps(dict(task=task, config=config or {}, rows=rows or {})))
         self._monitor, self._sign, self._best = monitor, -1 if higher_is_better else 1, math.inf
-        self._budget = dict(epochs=epochs, steps=steps, minutes=minutes)
-        self._started = time.monotonic() if started is None else started
+        limits = dict(epochs=epochs, steps=steps, minutes=minutes)
+        self._budget = _Budget(limits, time.monotonic() if started is None else started)
         self._dtype = PRECISIONS[precision]
         self._accumulate = accumulate
         self._clip = (clip_norm, clip_value)
-        self._seed, self._workers, self._validate_only = seed, workers, validate_only
+        self._seed, self._workers, self._validate_only = seed, _Workers(workers), validate_only
         self._validate_every, self._save_every, self._log_every = validate_every, save_every, log_every
         self._rates = [group["lr"] for group in optimizer.param_groups]
         self._loss_scale = 2.0**16 if precision == "fp16" else 1.0
         self._cursor = self._epoch_length = self._micro_step = self._skips = self._signal = 0  # cursor: batches done
-        self._elapsed_s = self._setup_s = self._validation_s = self._validation_began = self._spent = 0.0
+        self._validation_began = self._batch_began = self._step_s = self._spent = 0.0
         self._finished = self._unsaved = False
         self._loss: Tensor | float = 0.0
         self._buffers: list[Tensor] = []
         self._logged: dict[str, list[Tensor]] = collections.defaultdict(list)
-        self._pool: ProcessPoolExecutor | None = None
         self._bar: Any = None
         self._board: Any = None
         self._folder: files.RunFolder | None = None
@@ -216,14 +270,15 @@ class Trainer:
 
         def key(position: int) -> Key:  # workers run ahead, so progress is that of the batch's own update
             update = position // per_update
-            progress = max(self.progress, self._share_spent(first_step + update, epoch + update / updates))
+            progress = max(self.progress, self._budget.spent(first_step + update, epoch + update / updates))
             return int(order[position % len(order)]), epoch, progress, (self._seed, 1, epoch, position)
 
-        for position, batch in zip(positions, self._prefetch(source, map(key, positions)), strict=True):
+        for position, batch in zip(positions, self._workers.batches(source, map(key, positions)), strict=True):
             if self._micro_step == 0:
                 self._buffers = [buffer.clone() for buffer in self.model.buffers()]
             self._reseed(2, epoch, position)
-            yield self._to_device(batch)
+            batch, self._batch_began = self._to_device(batch), time.monotonic()
+            yield batch
             if self._micro_step == 0:
                 if self.steps_done % self._log_every == 0:
                     self._write_log()
@@ -250,9 +305,10 @@ class Trainer:
         self.validation_due = False
         self._micro_step = (self._micro_step + 1) % self._accumulate
         if self._micro_step:
+            self._step_s += time.monotonic() - self._batch_began
             return
         gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
-        clock = [time.monotonic() - self._started, self._validation_s] if self.rank == 0 else [0.0, 0.0]
+        clock = [self._budget.now_s(), self._budget.validation_s] if self.rank == 0 else [0.0, 0.0]
         news = [float(self._signal > 0), *clock]
         loss = torch.as_tensor(self._loss).reshape(1)
         if self.world > 1:  # one message sums the gradients and lets all ranks decide on the same facts
@@ -269,8 +325,9 @@ class Trainer:
         else:
             self._skip(loss_value)
         self.optimizer.zero_grad()
-        self._loss = 0.0
-        stop, self._elapsed_s, self._validation_s = shared or news
+        self.log(step_seconds=self._step_s + time.monotonic() - self._batch_began)  # without the wait for batches
+        self._loss = self._step_s = 0.0
+        stop, self._budget.elapsed_s, self._budget.validation_s = shared or news
         self._advance()
         if stop:
             self._save(must=True)
@@ -325,7 +382,7 @@ class Trainer:
         if self.steps_done:
             self._save(dict(scores), must=self._finished)
         if self._validation_began:
-            self._validation_s = time.monotonic() - self._validation_began
+            self._budget.validation_s = time.monotonic() - self._validation_began
 
     @contextlib.contextmanager
     def samples(self) -> Iterator[Path]:
@@ -339,9 +396,7 @@ class Trainer:
 
     def close(self) -> None:
         """Release the folder and the workers. The end of `epochs` does this."""
-        if self._pool:
-            self._pool.shutdown(cancel_futures=True)
-        for resource in (self._bar, self._board, self._folder.lock if self._folder else None):
+        for resource in (self._workers, self._bar, self._board, self._folder.lock if self._folder else None):
             if resource is not None:
                 resource.close()
 
@@ -376,23 +431,13 @@ class Trainer:
         if self._skips >= MAX_SKIPS_IN_A_ROW:
             raise SystemExit(f"error: {self._skips} non-finite updates in a row; lower the learning rate or use fp32")
 
-    def _share_spent(self, steps: int, epochs: float) -> float:
-        shares = [
-            done / limit for done, limit in ((steps, self._budget["steps"]), (epochs, self._budget["epochs"])) if limit
-        ]
-        if self._budget["minutes"] and self.steps_done:
-            reserve_s = 1.5 * self._validation_s + 2.5  # for the last validation, the last save and the exit
-            usable_s = 60 * self._budget["minutes"] - reserve_s - self._setup_s
-            shares.append((self._elapsed_s - self._setup_s) / usable_s if usable_s > 0 else 1.0)
-        return min(max(shares, default=0.0), 1.0)
-
     def _advance(self) -> None:
-        self._setup_s = self._setup_s or self._elapsed_s
+        self._budget.setup_s = self._budget.setup_s or self._budget.elapsed_s
         self.steps_done += 1
         self._cursor += self.world * self._accumulate
         if self._cursor >= self._epoch_length:
             self.epoch, self._cursor = self.epoch + 1, 0
-        self._spent = self._share_spent(self.steps_done, self.epoch + self._cursor / self._epoch_length)
+        self._spent = self._budget.spent(self.steps_done, self.epoch + self._cursor / self._epoch_length)
         self.progress = max(self.progress, self._spent)
         self._finished = self._spent >= 1
         self._unsaved = True
@@ -408,28 +453,6 @@ class Trainer:
 
     # Batches.
 
-    def _prefetch(self, source: Any, keys: Iterator[Key]) -> Iterator[Any]:
-        if self._workers and self._pool is None:
-            self._pool = ProcessPoolExecutor(
-                self._workers, multiprocessing.get_context("spawn"), _start_worker, (source,)
-            )
-        waiting: collections.deque[Key] = collections.deque()
-        futures: collections.deque[Future[Any]] = collections.deque()
-        try:
-            while self._pool and self._workers:
-                while len(waiting) <= 2 * self._workers and (key := next(keys, None)):
-                    waiting.append(key)
-                    futures.append(self._pool.submit(_work, key))
-                if not waiting:
-                    return
-                yield futures.popleft().result()
-                waiting.popleft()
-        except (BrokenProcessPool, EOFError, OSError):  # a scheduler signals every process; we must live to save
-            self.say("warning: a data worker died; making the same batches without workers")
-            self._workers = 0
-        for remaining in (waiting, keys):
-            yield from (_make_batch(source, key) for key in remaining)
-
     def _reseed(self, *key: int) -> None:
         seed = int(np.random.SeedSequence([self._seed, *key]).generate_state(1)[0])
         (torch.default_generator if self.device.type == "cpu" else torch).manual_seed(seed)
@@ -441,7 +464,7 @@ class Trainer:
             return [self._to_device(part) for part in batch]
         if isinstance(batch, dict):
             return {name: self._to_device(part) for name, part in batch.items()}
-        if isinstance(batch, Tensor) and self.device.type == "cuda":
+        if isinstance(batch, Tensor) and batch.is_cpu and self.device.type == "cuda":
             return batch.pin_memory().to(self.device, non_blocking=True)
         return batch.to(self.device) if isinstance(batch, Tensor) else batch
 
@@ -453,23 +476,23 @@ class Trainer:
 
     def _write_log(self) -> None:
         if self._logged:
-            stacks = {
-                name: torch.stack(values).nan_to_num(math.nan, math.nan, math.nan)
-                for name, values in self._logged.items()
-            }
-            self._record("train", self.mean([(1, {name: stack.nanmean(0) for name, stack in stacks.items()})]))
+            stacks = {name: torch.stack(values) for name, values in self._logged.items()}
+            means = {name: stack.where(stack.isfinite(), math.nan).nanmean(0) for name, stack in stacks.items()}
+            self._record("train", self.mean([(1, means)]))
             self._logged.clear()
 
     def _record(self, split: str, values: Mapping[str, Any]) -> None:
         if not self._folder:
             return
         self._folder.log(
-            dict(split=split, step=self.steps_done, epoch=self.epoch, seconds=round(self._elapsed_s, 1), **values)
+            dict(
+                split=split, step=self.steps_done, epoch=self.epoch, seconds=round(self._budget.elapsed_s, 1), **values
+            )
         )
         for name, value in values.items() if self._board else ():
             for index, number in np.ndenumerate(value):
                 self._board.add_scalar("/".join([split, name, *(str(i + 1) for i in index)]), number, self.steps_done)
-        left_s = (self._elapsed_s - self._setup_s) * (1 / self._spent - 1) if self._spent else None
+        left_s = (self._budget.elapsed_s - self._budget.setup_s) * (1 / self._spent - 1) if self._spent else None
         left = "" if left_s is None else f"{tqdm.format_interval(left_s)} left  "
         line = f"{split} step {self.steps_done}  {left}{_summary(values)}"
         if split == "train" and self._bar is not None and not self._bar.disable:
@@ -492,10 +515,10 @@ class Trainer:
             progress=self.progress,
             loss_scale=self._loss_scale,
             validation_due=self.validation_due,
-            finished=self._budget if self._finished else None,
-            elapsed_s=time.monotonic() - self._started,
-            setup_s=self._setup_s,
-            validation_s=self._validation_s,
+            finished=self._budget.limits if self._finished else None,
+            elapsed_s=self._budget.now_s(),
+            setup_s=self._budget.setup_s,
+            validation_s=self._budget.validation_s,
         )
         with contextlib.nullcontext() if must else files.may_fail(f"the checkpoint of step {self.steps_done}"):
             self._folder.save(state, best=score < self._best)
@@ -553,15 +576,13 @@ class Trainer:
         self.extra = state["extra"]
         self.epoch = saved["epoch"]
         self._cursor = saved["cursor"]
-        self._elapsed_s = saved["elapsed_s"]
-        self._setup_s = saved["setup_s"]
-        self._validation_s = saved["validation_s"]
-        self._started -= self._elapsed_s
+        clock = {name: saved[name] for name in ("elapsed_s", "setup_s", "validation_s")}
+        self._budget = _Budget(self._budget.limits, self._budget.started - saved["elapsed_s"], **clock)
         self._loss_scale = saved["loss_scale"] if self._dtype == torch.float16 else 1.0
-        self._spent = self._share_spent(self.steps_done, self.epoch + self._cursor / saved["epoch_length"])
+        self._spent = self._budget.spent(self.steps_done, self.epoch + self._cursor / saved["epoch_length"])
         self.progress = max(saved["progress"], self._spent)
         self.validation_due = saved["validation_due"]
-        self._finished = self._spent >= 1 or saved["finished"] == self._budget
+        self._finished = self._spent >= 1 or saved["finished"] == self._budget.limits
         self.validation_due |= self._finished and not state["scores"]  # the budget ran out before a last validation
         if not self._validate_only:
             self.say(

@@ -21,7 +21,10 @@ TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 # For each model: its script, and flags that make it tiny.
 TINY = {
     "cpc": ("train_cpc", "--set channels=16 n_codes=16 z_dim=8 c_dim=8 layers=1 --batch-crops 2 --crop-frames 48"),
-    "dcnet": ("train_dcnet", "--set hidden=4 layers=1 embedding_dim=3 --batch-size 4 --seconds 0.5"),
+    "dcnet": (
+        "train_dcnet",
+        "--set hidden=4 layers=1 embedding_dim=3 pitches=4 pitch_channels=2 --batch-size 4 --seconds 0.5",
+    ),
     "tacotron": (
         "train_tts",
         "--batch-frames 400 --set embedding_width=4 encoder_width=8 speaker_width=2 prenet_width=4 decoder_width=8 "

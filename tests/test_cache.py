@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import soundfile as sf
 
-from minispeech.data.cache import cached, hold_out, read_sound
+from minispeech.data.cache import cached, read_sound
+from minispeech.data.clips import hold_out
 from minispeech.data.corpus import read_corpus
 from minispeech.errors import InputError
 

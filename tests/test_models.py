@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from conftest import ROOT
 from torch.nn.utils.rnn import pack_sequence
 
-from benchmarks.plain import plain_decoder
+from benchmarks.plain import plain_cpc_loss, plain_decoder
 from minispeech.models import cpc, dcnet, dfsmn, diffspeech, tacotron
 
 close = torch.testing.assert_close
@@ -71,9 +71,26 @@ def test_dcnet_losses_match_their_definitions():
         dcnet.affinity_loss(v, target, active.T)
 
 
-@pytest.mark.parametrize("rnn, residual", list(itertools.product(["lstm", "gru", "rnn"], [False, True])))
-def test_dcnet_never_hears_padding(rnn, residual):
-    model, x = dcnet.DCNet(5, rnn, 4, embedding_dim=3, residual=residual).eval(), torch.randn(2, 9, 5)
+@pytest.mark.parametrize("n_speakers", [2, 3])
+def test_the_kmeans_loss_is_the_error_of_the_masks_that_separation_uses(n_speakers):
+    sources = torch.randn(1, n_speakers, 30, 20, dtype=torch.cfloat) * torch.rand(n_speakers, 30, 20) ** 3
+    mixture, loudest = sources.sum(1), sources.abs().argmax(1)
+    v = F.normalize(F.one_hot(loudest.flatten(1)) + 0.1 * torch.randn(1, 600, n_speakers), dim=2)
+    masks = dcnet.cluster(v[0], mixture.abs().flatten(), n_speakers).view(sources.shape)
+    errors = ((masks * mixture)[0] - sources[0, :, None]).abs().square().sum((2, 3)).amin(1)
+    floor = 1e-3 * mixture.abs().square().sum()
+    bels = ((errors + floor) / (sources.abs().square().sum((0, 2, 3)) + floor)).log10().mean()
+    expected = bels + 0.1 * dcnet.whitened_loss(v, loudest, mixture.abs())
+    close(dcnet.kmeans_loss(v, mixture, sources), expected, atol=0.01, rtol=0)
+    padded = F.pad(v, (0, 0, 0, 40), value=0.5), F.pad(mixture, (0, 0, 0, 2)), F.pad(sources, (0, 0, 0, 2))
+    close(dcnet.kmeans_loss(*padded), dcnet.kmeans_loss(v, mixture, sources))
+
+
+@pytest.mark.parametrize("rnn", ["lstm", "gru", "rnn"])
+@pytest.mark.parametrize("residual, pitches", [(False, 0), (True, 0), (True, 4)])
+def test_dcnet_never_hears_padding(rnn, residual, pitches):
+    model = dcnet.DCNet(5, rnn, 4, embedding_dim=3, residual=residual, pitches=pitches).eval()
+    x = torch.randn(2, 9, 5)
     alone = model(x[1, :4])[0]
     close(model(x, torch.tensor([9, 4]))[1, :20], alone)
     close(model(pack_sequence([x[0], x[1, :4]]))[1, :20], alone)
@@ -82,9 +99,9 @@ def test_dcnet_never_hears_padding(rnn, residual):
 def test_k_means_finds_clusters_and_is_seeded():
     truth = torch.randint(3, (500,))
     points = F.normalize(torch.eye(3)[truth] + 0.1 * torch.randn(500, 3), dim=1)
-    masks = dcnet.cluster(points, torch.ones(500), 3, torch.inf)
+    masks = dcnet.cluster(points, torch.ones(500), 3, hard=True)
     assert len(set(zip(truth.tolist(), masks.argmax(0).tolist(), strict=True))) == 3 and masks.sum(1).min() > 100
-    assert torch.equal(masks, dcnet.cluster(points, torch.ones(500), 3, torch.inf))
+    assert torch.equal(masks, dcnet.cluster(points, torch.ones(500), 3, hard=True))
 
 
 @pytest.mark.parametrize("right, residual", [(0, False), (1, True), (2, True)])
@@ -246,3 +263,14 @@ def test_the_diffusion_stage_trains_only_the_denoiser():
     )
     sum(model.losses(*batch, "diffusion")[0].values()).backward()
     assert {name.split(".")[0] for name, p in model.named_parameters() if p.grad is not None} == {"denoiser"}
+
+
+def test_shared_negatives_give_the_loss_of_separate_draws():
+    criterion = cpc.CPCLoss(z_dim=8, c_dim=8, n_steps=3)
+    z = torch.randn(24, 60, 8) + 2 * torch.randn(4, 1, 8).repeat_interleave(6, 0)  # each speaker lies apart
+    c = z.roll(-2, 1)
+    with torch.no_grad():
+        for predict in criterion.predictors:
+            predict.weight.copy_(torch.eye(8))
+        ours, plain = float(criterion(z, c, 4)[0]), float(plain_cpc_loss(criterion, z, c, 4))
+        assert ours == pytest.approx(plain, rel=0.02) and criterion(z, c, 1)[0] < 0.8 * ours

@@ -13,6 +13,7 @@ from minispeech.data import demo, keywords, scenes
 from minispeech.data.corpus import read_corpus
 from minispeech.data.rooms import impulse_response
 from minispeech.errors import InputError
+from minispeech.models.dfsmn import spoken
 
 SIZE, SOURCE, MICS = np.array([5.0, 4.2, 3.1]), np.array([1.1, 1.3, 1.6]), np.array([[3.5, 2.9, 1.0], [3.6, 2.9, 1.0]])
 
@@ -49,12 +50,21 @@ def test_the_curriculum_has_its_shares():
 def test_only_a_whole_keyword_in_order_has_all_its_states(source):
     kinds = Counter()
     for seed in range(6):
-        _, labels, spoken = source.batch(0, 0, 0.9, np.random.default_rng(seed))
-        for row, keyword in zip(labels, spoken, strict=True):
+        _, labels = source.batch(0, 0, 0.9, np.random.default_rng(seed))
+        for row, (said,) in zip(labels, spoken(labels, 5, 4), strict=True):
             states = row[row > 0].unique_consecutive().tolist()
-            assert states == list(range(1, len(states) + 1)) and (len(states) == 4) == (keyword == 0)
-            kinds["whole" if keyword == 0 else "part" if states else "none"] += 1
+            assert states == list(range(1, len(states) + 1)) and (len(states) == 4) == said
+            kinds["whole" if said else "part" if states else "none"] += 1
     assert len(kinds) == 3
+
+
+def test_many_keywords_share_scenes(source):
+    def words_per_scene(count):
+        many = replace(source, sounds=replace(source.sounds, keywords=source.sounds.keywords * count), batch_size=64)
+        labels = many.batch(0, 0, 0, np.random.default_rng(0))[1]
+        return spoken(labels, 1 + 4 * count, 4).sum(1)
+
+    assert words_per_scene(2).max() == 1 and words_per_scene(10).max() > 1
 
 
 def test_labels_lie_on_the_word(source):
@@ -62,9 +72,10 @@ def test_labels_lie_on_the_word(source):
     alone = replace(
         source, sounds=keywords.Sounds(source.sounds.keywords), stages=dict(normal=quiet), training=False, batch_size=48
     )
-    features, labels, spoken = alone.batch(0, 0, 0, np.random.default_rng(0))
-    level = features[spoken == 0, :, 0, 40:80].amax(2)
-    assert ((level > level.amax(1, keepdim=True) - 3) == (labels[spoken == 0] > 0)).float().mean() > 0.95
+    features, labels = alone.batch(0, 0, 0, np.random.default_rng(0))
+    said = spoken(labels, 5, 4)[:, 0]
+    level = features[said, :, 0, 40:80].amax(2)
+    assert ((level > level.amax(1, keepdim=True) - 3) == (labels[said] > 0)).float().mean() > 0.95
 
 
 def test_scenes_are_seeded_and_mix_channel_counts(source):

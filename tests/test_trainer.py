@@ -92,7 +92,7 @@ def test_kill_9_with_workers_resumes_exactly_and_no_batch_repeats(tmp_path):
 
 def test_the_death_of_a_worker_changes_nothing(tmp_path, capsys):
     def kill_workers(trainer):
-        for process in trainer._pool._processes.values() if trainer.steps_done == 2 else ():
+        for process in trainer._workers.pool._processes.values() if trainer.steps_done == 2 else ():
             process.terminate()
 
     assert (

@@ -1,4 +1,4 @@
-"""Decode a corpus once into a memory-mapped file, name what is unusable, and hold part of it out."""
+"""Decode a corpus once into a memory-mapped file, and name what is unusable."""
 
 import contextlib
 import functools
@@ -6,11 +6,10 @@ import hashlib
 import json
 import os
 import zlib
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,6 +18,7 @@ from tqdm import tqdm
 from .. import audio
 from ..checkpoint import lock
 from ..errors import InputError, say
+from .clips import Clips, Place
 from .corpus import Corpus, Utterance
 
 VERSION = 2  # raise it when the same settings come to give other features
@@ -55,70 +55,6 @@ def read_dump(path: Path, n_mels: int, mel_axis: int) -> np.ndarray:
             f"{path}: expected finite values with {n_mels} mels on axis {mel_axis}, found shape {mel.shape}"
         )
     return np.moveaxis(mel, mel_axis, 1)
-
-
-@functools.lru_cache(maxsize=32)
-def _mapped(path: Path, width: int) -> np.ndarray:
-    return np.asarray(np.memmap(path, np.float16, "r")).reshape(-1, width)
-
-
-class Place(NamedTuple):
-    file: Path
-    width: int
-    first: int  # row
-    rows: int
-    checksum: int  # of the recording
-
-
-class Clips:
-    """Utterances and their float16 arrays (length, width). Pickles small, so workers share the mapped pages."""
-
-    def __init__(self, utterances: list[Utterance], places: list[Place]) -> None:
-        self.utterances, self._places = utterances, places
-        self.lengths = np.array([place.rows for place in places], np.int64)
-
-    def __len__(self) -> int:
-        return len(self.utterances)
-
-    def __getitem__(self, index: int) -> np.ndarray:
-        path, width, first, rows, _ = self._places[index]
-        return _mapped(path, width)[first : first + rows]
-
-    def __add__(self, other: "Clips") -> "Clips":
-        return Clips(self.utterances + other.utterances, self._places + other._places)
-
-    def select(self, indices: Iterable[int]) -> "Clips":
-        chosen = list(indices)
-        return Clips([self.utterances[i] for i in chosen], [self._places[i] for i in chosen])
-
-    def where(self, wanted: Callable[[Utterance], bool]) -> "Clips":
-        return self.select(i for i, utterance in enumerate(self.utterances) if wanted(utterance))
-
-    def trainable(self) -> "Clips":
-        """All but the test split, unless the user has pointed at nothing else."""
-        return self.where(lambda u: u.split != "test") or self
-
-    def cut(self, index: int, first: int, rows: int) -> "Clips":
-        place = self._places[index]
-        return Clips([self.utterances[index]], [place._replace(first=place.first + first, rows=rows)])
-
-    def groups(self, key: Callable[[Utterance], str]) -> dict[str, list[int]]:
-        groups = defaultdict(list)
-        for index, utterance in enumerate(self.utterances):
-            groups[key(utterance)].append(index)
-        return dict(groups)
-
-    def fingerprint(self) -> str:
-        """Changes with the names, labels or recordings, but not when the corpus moves."""
-        digest = hashlib.sha256()
-        for u, place in zip(self.utterances, self._places, strict=True):
-            digest.update(ascii((u.name, u.speaker, u.text, u.label, u.start_s, u.end_s, place.checksum)).encode())
-        return f"{len(self)} clips, digest {digest.hexdigest()[:12]}"
-
-
-def voice(utterance: Utterance) -> str:
-    """Without speaker labels, each recording stands for a speaker."""
-    return utterance.speaker or utterance.name
 
 
 def _state(path: Path) -> tuple[str, int, int, int] | None:
@@ -163,13 +99,16 @@ def _build(data: Path, utterances: Sequence[Utterance], compute: Compute) -> lis
             entries = list(json.loads(index.read_text()))
             if data.stat().st_size == sum(2 * e[0] * e[1] for e in entries if isinstance(e, list)):
                 return entries
-        entries = []
+        entries, checksum = [], functools.cache(_checksum)  # segments share their recording
         try:
             with partial.open("wb") as file:
                 results = tqdm(_computed(utterances, compute), "features", len(utterances), leave=False, disable=None)
                 for result, utterance in zip(results, utterances, strict=True):
-                    entries.append(result if isinstance(result, str) else [*result.shape, _checksum(utterance.path)])
-                    file.write(b"" if isinstance(result, str) else result.data)
+                    if isinstance(result, str):
+                        entries.append(result)
+                        continue
+                    entries.append([*result.shape, sum(map(checksum, (utterance.path, *utterance.sources)))])
+                    file.write(result.data)
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(data)
@@ -223,29 +162,3 @@ def cached(
             "mend or remove those above"
         )
     return Clips(usable, places)
-
-
-def hold_out(
-    clips: Clips,
-    share: float,
-    key: Callable[[Utterance], str] = lambda u: u.name,
-    at_least: int = 1,
-    at_most: int = 10**9,
-) -> tuple[Clips, Clips]:
-    """(training, validation): the corpus's own split, or else a `share` of the groups that `key` makes.
-
-    A test split is left out of both. The choice depends on names alone, not on the seed.
-    """
-    clips = clips.trainable()
-    train, valid = clips.where(lambda u: u.split != "valid"), clips.where(lambda u: u.split == "valid")
-    if train and valid:
-        return train, valid
-    names = sorted(clips.groups(key), key=lambda name: hashlib.sha256(ascii(name).encode()).digest())
-    count = min(max(round(share * len(names)), at_least), at_most)
-    if len(names) <= count:
-        raise InputError(
-            f"{clips.utterances[0].path.parent}: {len(names)} usable recordings cannot give a training and a "
-            "validation set; add more"
-        )
-    held = set(names[:count])
-    return clips.where(lambda u: key(u) not in held), clips.where(lambda u: key(u) in held)

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..features import MelSettings, log_mel_stream
-from .cache import Clips, cached, read_dump, read_sound, voice
+from .cache import cached, read_dump, read_sound
+from .clips import Clips, voice
 from .corpus import Corpus, Utterance
 
 RATE, FRAMES_PER_SECOND, MIN_FRAMES = 16000, 100, 40
@@ -32,7 +33,7 @@ def features(waves: Iterable[np.ndarray], kind: str) -> list[Tensor]:
             yield joined[1:] - np.float32(0.97) * joined[:-1]
             previous = joined[-1:]
 
-    blocks = list(filter(len, log_mel_stream(emphasised() if kind == "upstream" else waves, FEATURES[kind])))
+    blocks = list(log_mel_stream(emphasised() if kind == "upstream" else waves, FEATURES[kind]))
     top = max(float(block.max()) for block in blocks)
     if kind == "upstream":  # as if scaled to a peak of 0.999; then dB / 80 + 1, at most 80 dB down
         gain = math.log10(0.999 / peak)

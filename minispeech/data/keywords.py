@@ -11,7 +11,8 @@ import numpy as np
 from .. import audio
 from ..errors import InputError
 from ..features import find_word, level_db
-from .cache import Clips, cached, hold_out, read_sound
+from .cache import cached, read_sound
+from .clips import Clips, hold_out
 from .corpus import Corpus, Utterance, read_corpus
 from .lists import nfc
 
@@ -117,7 +118,7 @@ def load(
     def others(corpus: Corpus, share: float) -> tuple[Clips, Clips]:
         if not (kept := [u for u in corpus.utterances if not keyword_of(u, keywords) and not mentions(u, keywords)]):
             raise InputError(f"{corpus.root}: holds only keywords; give other sounds")
-        return _split(_load(replace(corpus, utterances=kept), keywords, folder), share)
+        return _split(_load(replace(corpus, utterances=kept), (), folder), share)
 
     words = [pair for keyword in keywords for pair in parts(keyword, 0.1)]
     speech = parts("", 0.25) + [others(read_corpus(path), 0.25) for path in negatives]

@@ -5,13 +5,14 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from .. import audio
 from ..errors import InputError
-from ..features import power, stft
-from .cache import Clips, cached, read_sound, voice
+from ..features import on_device, power, stft
+from .cache import cached, read_sound
+from .clips import Clips, voice
 from .corpus import Corpus, Utterance
 
 HEADROOM = 1.25  # single speakers are cached at this multiple of the rate, so that slowed speech still fills the band
@@ -28,16 +29,23 @@ class Spectra:
     def stft(self, wave: Tensor) -> Tensor:
         return stft(wave, self.n_fft, self.hop)
 
-    def features(self, magnitude: Tensor, lengths: Tensor | None = None) -> Tensor:
-        """(..., T, F) magnitudes, zero past `lengths`, as the network takes them."""
+    def features(self, spectrum: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """A complex spectrum (..., T, F), zero past `lengths`, as the network takes it."""
+        magnitude = power(spectrum).sqrt()
         if not self.normalise:
             return magnitude.clamp(min=torch.finfo(torch.float32).eps).log()
         mean_power = magnitude.square().mean(-1).sum(-1) / (magnitude.shape[-2] if lengths is None else lengths)
         return (magnitude * (mean_power + 1e-20).rsqrt()[..., None, None] + 1e-3).log()
 
 
-def bin_weights(magnitude: Tensor, loss: str) -> Tensor:
+def loudest(sources: Tensor) -> Tensor:
+    """Complex (..., speakers, T, F) -> each bin's loudest speaker (..., T, F)."""
+    return power(sources).max(-3).indices
+
+
+def bin_weights(spectrum: Tensor, loss: str) -> Tensor:
     """How much each bin counts: 1 within 40 dB of the loudest for the classic loss, or else its magnitude."""
+    magnitude = power(spectrum).sqrt()
     return (magnitude > magnitude.amax((-2, -1), keepdim=True) / 100).float() if loss == "classic" else magnitude
 
 
@@ -63,7 +71,7 @@ def load(corpus: Corpus, rate: int, folder: Path | None = None) -> Clips:
 
 
 class Mixtures:
-    """A batch is the mixtures' magnitudes (B, T, F), each bin's loudest source, and frame counts (None if all are T).
+    """A batch is complex spectra (B, 1 + speakers, T, F), the mixture first, and frame counts (None if all are T).
 
     Fresh mixtures join different speakers within 5 dB of each other, each at a speed of up to e^±`speed_range`.
     """
@@ -77,7 +85,9 @@ class Mixtures:
         seconds: float,
         speed_range: float = 0.0,
         n_batches: int | None = None,
+        device: str = "cpu",
     ) -> None:
+        self.device = device
         self.clips = clips
         self.spectra = spectra
         self.n_speakers = n_speakers
@@ -99,42 +109,40 @@ class Mixtures:
     def __len__(self) -> int:
         return self.n_batches
 
-    def _source(self, indices: list[int], rng: np.random.Generator) -> Tensor:
-        wave = self.clips[indices[rng.integers(len(indices))]][:, 0]
+    def _sources(self, voices: np.ndarray, rng: np.random.Generator) -> Tensor:
+        """(B, samples): a crop of each voice. They share a speed, so that one transform resamples them all."""
         needed = round(self.samples * HEADROOM * np.exp(rng.uniform(-1, 1) * self.speed_range) / 128) * 128
-        crop = torch.tensor(wave[rng.integers(max(len(wave) - needed, 0) + 1) :][:needed]).float()
-        crop = torch.fft.irfft(torch.fft.rfft(crop, needed), self.samples)  # band-limited resampling
-        return crop.roll(int(rng.integers(self.samples)) * (len(wave) < needed)) * (
-            LEVEL_RMS * 10 ** (rng.uniform(-2.5, 2.5) / 20) / (crop.std() + 0.05)
-        )
+        crops = np.zeros((len(voices), needed), np.float16)
+        for crop, index in zip(crops, voices, strict=True):
+            wave = self.clips[rng.choice(self.voices[index])][:, 0]
+            start, at = (rng.integers(max(spare, 0) + 1) for spare in (len(wave) - needed, needed - len(wave)))
+            crop[at : at + len(wave)] = wave[start : start + needed]
+        waves = torch.fft.irfft(torch.fft.rfft(on_device(crops, self.device).float()), self.samples)
+        levels = LEVEL_RMS * 10 ** (rng.uniform(-2.5, 2.5, (len(voices), 1)) / 20)
+        return waves * on_device(levels.astype(np.float32), self.device) / (waves.std(1, keepdim=True) + 0.05)
 
     def waves(self, index: int, rng: np.random.Generator, epoch: int = 0) -> list[Tensor]:
         """For each item (1 + speakers, samples): the mixture, then its sources."""
         if self.ready:
-            members = np.random.default_rng(epoch).permutation(len(self.clips))[index * self.batch_size :][
-                : self.batch_size
-            ]
-            whole = [self.clips[member] for member in members]
-            return [
-                torch.tensor(w[rng.integers(max(len(w) - self.samples, 0) + 1) :][: self.samples]).float().T
-                for w in whole
-            ]
-        chosen = (rng.choice(len(self.voices), self.n_speakers, replace=False) for _ in range(self.batch_size))
-        sources = [torch.stack([self._source(self.voices[v], rng) for v in voices]) for voices in chosen]
-        return [torch.cat([item.sum(0, keepdim=True), item]) for item in sources]
+            order = np.random.default_rng(epoch).permutation(len(self.clips))
+            whole = [self.clips[member] for member in order[index * self.batch_size :][: self.batch_size]]
+            crops = [w[rng.integers(max(len(w) - self.samples, 0) + 1) :][: self.samples] for w in whole]
+            return [on_device(crop.T.copy(), self.device).float() for crop in crops]
+        chosen = [rng.choice(len(self.voices), self.n_speakers, replace=False) for _ in range(self.batch_size)]
+        sources = torch.stack([self._sources(voices, rng) for voices in np.transpose(chosen)], 1)
+        return list(torch.cat([sources.sum(1, keepdim=True), sources], 1))
 
-    def batch(
-        self, index: int, epoch: int, progress: float, rng: np.random.Generator
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
+    def batch(self, index: int, epoch: int, progress: float, rng: np.random.Generator) -> tuple[Tensor, Tensor | None]:
         return self.analyse(self.waves(index, rng, epoch))
 
-    def analyse(self, waves: list[Tensor]) -> tuple[Tensor, Tensor, Tensor | None]:
-        powers = pad_sequence(
-            [power(self.spectra.stft(wave)).transpose(0, 1) for wave in waves], True
-        )  # (B, T, 1 + K, F)
-        lengths = torch.tensor([wave.shape[1] // self.spectra.hop + 1 for wave in waves])
-        return (
-            powers[:, :, 0].sqrt(),
-            powers[:, :, 1:].max(2).indices,
-            lengths if lengths.min() < lengths.max() else None,
-        )
+    def analyse(self, waves: list[Tensor]) -> tuple[Tensor, Tensor | None]:
+        spectra = [self.spectra.stft(wave) for wave in waves]
+        lengths = [spectrum.shape[1] for spectrum in spectra]
+        padded = [F.pad(spectrum, (0, 0, 0, max(lengths) - spectrum.shape[1])) for spectrum in spectra]
+        return torch.stack(padded), torch.tensor(lengths) if len(set(lengths)) > 1 else None
+
+    def statistics(self) -> tuple[Tensor, Tensor]:
+        """Each bin's mean and deviation over the features of about 128 mixtures."""
+        batches = (self.waves(n % len(self), np.random.default_rng(n)) for n in range(-(-128 // self.batch_size)))
+        sample = torch.cat([self.spectra.features(self.spectra.stft(wave[0])) for waves in batches for wave in waves])
+        return sample.mean(0), sample.std(0).clamp(min=0.1)

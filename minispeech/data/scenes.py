@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..features import MelSettings, log_mel
-from .cache import Clips
+from ..features import MelSettings, log_mel, on_device
+from .clips import Clips
 from .keywords import MARGIN, RATE, Sounds
 from .rooms import random_room
 
@@ -34,9 +34,9 @@ class Stage:
 
 
 STAGES = {
-    "easy": Stage((10, 30), (15, 30), (15, 30), (0.15, 0.4), (0.5, 2), (0.9, 1.1)),
-    "normal": Stage((0, 25), (6, 25), (6, 25), (0.15, 0.8), (0.5, 5), (0.82, 1.2)),
-    "hard": Stage((-4, 20), (4, 20), (4, 20), (0.2, 1.0), (1, 6), (0.8, 1.25)),
+    "easy": Stage((0, 20), (15, 30), (15, 30), (0.15, 0.4), (0.5, 2), (0.9, 1.1)),
+    "normal": Stage((-6, 18), (6, 25), (6, 25), (0.15, 0.8), (0.5, 5), (0.82, 1.2)),
+    "hard": Stage((-8, 15), (4, 20), (4, 20), (0.2, 1.0), (1, 6), (0.8, 1.25)),
 }
 
 
@@ -78,9 +78,13 @@ def _excerpt(groups: Sequence[Clips], samples: int, speed: float, rng: np.random
     return _at_speed(wave[rng.integers(max(len(wave) - needed, 0) + 1) :][:needed], speed)[:samples]
 
 
+def _gain(ratio_db: Range, rng: np.random.Generator) -> float:
+    return 10 ** (-rng.uniform(*ratio_db) / 20)
+
+
 @dataclass
 class Scenes:
-    """A batch is features (B, T, C, F), frame labels (B, T), and each scene's keyword (B,), -1 for none.
+    """A batch is features (B, T, C, F) and frame labels (B, T).
 
     Validation scenes are all of the normal stage, and leave out the cut and reordered keywords, which
     would make false alarms look commoner than they are.
@@ -96,12 +100,13 @@ class Scenes:
     spacing_m: float
     measured: Sequence[np.ndarray] = ()
     training: bool = True
+    device: str = "cpu"  # for the convolutions and the features
 
     def __len__(self) -> int:
         return self.n_batches
 
-    def _keyword(self, stage: Stage, decoy: bool, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, int]:
-        """A wave, a label for each sample, and the keyword. A state keeps its label only after those before it."""
+    def _keyword(self, stage: Stage, decoy: bool, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """A wave and a label for each sample. A state keeps its label only after those before it."""
         keyword = int(rng.integers(len(self.sounds.keywords)))
         clips = self.sounds.keywords[keyword]
         clip, speed = clips[int(rng.integers(len(clips)))], rng.uniform(*stage.speed)
@@ -111,15 +116,15 @@ class Scenes:
         for state in range(self.n_states):
             labels[margin + word * state // self.n_states : margin + word] = 1 + keyword * self.n_states + state
         if not decoy:
-            return wave, labels, keyword
+            return wave, labels
         cut = margin + int(word * rng.uniform(0.35, min(0.65, 1 - 1 / self.n_states)))
         kind = rng.integers(4) if self.training else 3
         if kind == 0:
-            return wave[:cut], labels[:cut], -1
+            return wave[:cut], labels[:cut]
         if kind == 2:  # the second part, then the first
-            return np.r_[wave[cut:-margin], wave[margin:cut]], np.r_[0 * labels[cut:-margin], labels[margin:cut]], -1
+            return np.r_[wave[cut:-margin], wave[margin:cut]], np.r_[0 * labels[cut:-margin], labels[margin:cut]]
         wave = wave[cut:] if kind == 1 else wave[::-1]
-        return wave, 0 * labels[: len(wave)], -1
+        return wave, 0 * labels[: len(wave)]
 
     def _fill(
         self, track: np.ndarray, groups: Sequence[Clips], speed: Range, gain: float, rng: np.random.Generator
@@ -130,73 +135,86 @@ class Scenes:
             track[at : at + len(wave)] += gain * wave
             at += len(wave) + int(rng.integers(RATE // 8))
 
-    def _scene(
-        self, tracks: np.ndarray, labels: np.ndarray, stage: Stage, rng: np.random.Generator
-    ) -> tuple[int, bool]:
-        """Write the talker's track and the background's. Give the keyword, and whether the background is playback."""
-        (talker, background), speech, draw, keyword = tracks, self.sounds.speech, rng.random(), -1
+    def _say(self, track: np.ndarray, labels: np.ndarray, stage: Stage, decoy: bool, rng: np.random.Generator) -> None:
+        """Put a keyword on the track if it fits. The more keywords there are to learn, the more lie beside it."""
+        wave, states = self._keyword(stage, decoy, rng)
+        if len(wave) > len(track):
+            return
+        at = int(rng.integers(len(track) - len(wave) + 1))
+        track[at : at + len(wave)], labels[at : at + len(wave)] = wave, states
+        for side in (slice(at), slice(at + len(wave), None)):
+            if self.training and not decoy and rng.random() > 2 / len(self.sounds.keywords):
+                self._say(track[side], labels[side], stage, False, rng)
+            elif rng.random() < 0.6:
+                self._fill(track[side], self.sounds.speech, stage.speed, _gain((-3, 6), rng), rng)
 
-        def gain(ratio_db: Range) -> float:
-            return 10 ** (-rng.uniform(*ratio_db) / 20)
-
-        decoy = draw > (0.6 if not speech else 0.3 if self.training else 0.15)
-        if not decoy or draw < 0.4 * self.training or not speech:
-            wave, states, keyword = self._keyword(stage, decoy, rng)
-            at = int(rng.integers(SAMPLES - len(wave) + 1))
-            talker[at : at + len(wave)], labels[at : at + len(wave)] = wave, states
-            for side in (talker[:at], talker[at + len(wave) :]):
-                if rng.random() < 0.6:
-                    self._fill(side, speech, stage.speed, gain((-3, 6)), rng)
-        elif draw < 0.95:
+    def _scene(self, tracks: np.ndarray, labels: np.ndarray, stage: Stage, rng: np.random.Generator) -> bool:
+        """Write the talker's track and the background's. Say whether the background is playback."""
+        (talker, background), speech, draw = tracks, self.sounds.speech, rng.random()
+        decoy = draw > (0.6 if not speech else 0.45 if self.training else 0.15)
+        if not decoy or draw < 0.55 * self.training or not speech:
+            self._say(talker, labels, stage, decoy, rng)
+        elif self.training and draw < 0.7:  # spliced syllables are sequences that no corpus has
+            for piece in np.split(talker, np.arange(1, 9) * 5400 + rng.integers(-1800, 1800, 8)):
+                self._fill(piece, speech, stage.speed, 1.0, rng)
+        elif draw < 0.97:
             self._fill(talker, speech, stage.speed, 1.0, rng)
         kind = rng.choice(["noise", "talker", "echo", "quiet"], p=[0.74, 0.08, 0.08, 0.1])
         if kind in ("talker", "echo"):
             self._fill(background, speech, (1, 1), 1.0, rng)
             if kind == "echo":  # a small loudspeaker clips
                 np.tanh(background, out=background)
-            background *= gain(stage.sir_db if kind == "talker" else stage.ser_db)
+            background *= _gain(stage.sir_db if kind == "talker" else stage.ser_db, rng)
         if kind in ("noise", "talker") and self.sounds.noise and rng.random() < 0.9:
             self._fill(
-                background, self.sounds.noise, stage.speed if rng.random() < 0.5 else (1, 1), gain(stage.snr_db), rng
+                background,
+                self.sounds.noise,
+                stage.speed if rng.random() < 0.5 else (1, 1),
+                _gain(stage.snr_db, rng),
+                rng,
             )
         elif kind != "quiet":
-            background += gain(stage.snr_db) * (rng.random(SAMPLES, np.float32) - 0.5)
-        return keyword, kind == "echo"
+            background += _gain(stage.snr_db, rng) * (rng.random(SAMPLES, np.float32) - 0.5)
+        return bool(kind == "echo")
 
     def _room(self, stage: Stage, n_mics: int, rng: np.random.Generator) -> Tensor:
         """Spectra (3, mics, bins) of unit mean power, from the talker, the noise and the loudspeaker."""
         if (self.training and rng.random() < 0.05) or (n_mics == 1 and rng.random() < 0.35):
-            return torch.ones(3, n_mics, 1)  # a close microphone hears no room
+            return torch.ones(3, n_mics, 1, device=self.device)  # a close microphone hears no room
         if self.measured:
             chosen = (self.measured[index] for index in rng.integers(len(self.measured), size=3))
             responses = [response[np.arange(n_mics) % len(response)] for response in chosen]
         else:
             rt60_s, distance_m = rng.uniform(*stage.rt60_s), rng.uniform(*stage.distance_m)
             responses = random_room(rng, n_mics, self.spacing_m, rt60_s, distance_m)
-        scaled = (torch.from_numpy(h / np.sqrt(np.square(h).sum(1).mean() + 1e-20)) for h in responses)
-        return torch.stack([torch.fft.rfft(response, SAMPLES) for response in scaled])
+        padded = np.zeros((3, n_mics, SAMPLES), np.float32)
+        for row, h in zip(padded, responses, strict=True):
+            row[:, : h.shape[1]] = h[:, :SAMPLES] / np.sqrt(np.square(h).sum(1).mean() + 1e-20)
+        return torch.fft.rfft(on_device(padded, self.device))
 
-    def batch(self, index: int, epoch: int, progress: float, rng: np.random.Generator) -> tuple[Tensor, Tensor, Tensor]:
+    def _heard(self, labels: np.ndarray, stage: Stage, n_mics: int, rng: np.random.Generator) -> Tensor:
+        """Waves (scenes, mics, samples) in one room. Fills in `labels` (scenes, samples)."""
+        tracks, room = np.zeros((len(labels), 2, SAMPLES), np.float32), self._room(stage, n_mics, rng)
+        echoes = [self._scene(*scene, stage, rng) for scene in zip(tracks, labels, strict=True)]
+        tracks *= (10 ** (rng.uniform(*stage.level_db, (len(labels), 1, 1)) / 20)).astype(np.float32)
+        # The convolution is circular: the reverberation of a scene's end stands for sound before its start.
+        talker, background = torch.fft.rfft(on_device(tracks, self.device))[:, :, None].unbind(1)
+        heard = talker * room[0]
+        for scene, sound, is_echo in zip(heard, background, echoes, strict=True):
+            scene.addcmul_(sound, room[1 + is_echo])
+        return torch.fft.irfft(heard)
+
+    def batch(self, index: int, epoch: int, progress: float, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
         stage = self.stages[stage_at(progress) if self.training else "normal"]
         n_mics = 1 if rng.random() < self.single_rate else self.n_mics
         tempo = rng.choice([0.85, 0.92, 1, 1.08, 1.17]) if self.training else 1
         settings = replace(FEATURES, hop=int(FEATURES.hop * tempo))  # another hop changes tempo but not pitch
-        features, labels, keywords = [], np.zeros((self.batch_size, SAMPLES), np.int16), list[int]()
-        for group in np.array_split(labels, -(-self.batch_size // SCENES_PER_ROOM)):
-            tracks = np.zeros((len(group), 2, SAMPLES), np.float32)
-            room = self._room(stage, n_mics, rng)
-            found, echoes = torch.tensor([self._scene(tracks[n], group[n], stage, rng) for n in range(len(group))]).T
-            # The convolution is circular: the reverberation of a scene's end stands for sound before its start.
-            talker, background = torch.fft.rfft(torch.from_numpy(tracks))[:, :, None].unbind(1)
-            heard = torch.fft.irfft(torch.addcmul(talker * room[0], background, room[1 + echoes]))
-            level = 10 ** (rng.uniform(*stage.level_db, (len(group), 1, 1)) / 20)
-            features.append(rows(heard * torch.from_numpy(level).float(), settings))
-            keywords += found.tolist()
-        batch = torch.cat(features)
+        labels = np.zeros((self.batch_size, SAMPLES), np.int16)
+        groups = np.array_split(labels, -(-self.batch_size // SCENES_PER_ROOM))
+        features = torch.cat([rows(self._heard(group, stage, n_mics, rng), settings) for group in groups])
         if self.training:  # each microphone gets a smooth, random frequency response
-            knots = torch.from_numpy(rng.normal(0, 0.45, (len(batch), n_mics, 7))).float()
+            knots = on_device(rng.normal(0, 0.45, (len(features), n_mics, 7)).astype(np.float32), self.device)
             curve = F.interpolate(knots, settings.n_mels, mode="linear", align_corners=True)
-            batch = (batch + curve.repeat(1, 1, SPLICE)[:, None]).clamp(min=np.log(settings.floor))
+            features = (features + curve.repeat(1, 1, SPLICE)[:, None]).clamp(min=np.log(settings.floor))
         hop, span = row_span(settings)
-        centres = labels[:, span // 2 :: hop][:, : batch.shape[1]]
-        return batch, torch.from_numpy(centres.astype(np.int64)), torch.tensor(keywords)
+        return features, torch.from_numpy(labels[:, span // 2 :: hop][:, : features.shape[1]].astype(np.int64))

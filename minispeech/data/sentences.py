@@ -12,7 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 from ..errors import InputError, warn
 from ..features import MelSettings, log_mel, pitch, trim_silence
 from ..models.tacotron import collate
-from .cache import Clips, cached, read_dump, read_sound
+from .cache import cached, read_dump, read_sound
+from .clips import Clips
 from .corpus import Corpus, Utterance
 from .text import speakable, split_symbols, to_tokens
 

@@ -2,10 +2,12 @@
 
 van Niekerk, Nortje and Kamper 2020, "Vector-quantized neural networks for acoustic unit discovery in the
 ZeroSpeech 2020 challenge". Departures: codes start from data and dead ones are revived; the codebook's averages
-are summed over ranks; and, as options, `spherical` puts vectors on a sphere, `warp` and `gain` disguise each
-frame, `n_negatives=0` makes every frame of the speaker a negative, and `spare` excepts the target's neighbours.
+are summed over ranks; the steps from one position share their negatives; and, as options, `spherical` puts vectors
+on a sphere, `warp` and `gain` disguise each frame, `n_negatives=0` makes every frame of the speaker a negative,
+and `spare` excepts the target's neighbours.
 
-Axes: B crops (those of one speaker adjacent), T frames at 50 a second, D code width, K prediction steps.
+Axes: B crops (those of one speaker adjacent), T frames at 50 a second, D code width, K prediction steps,
+P = T - K positions that predict.
 
 >>> encoder, criterion = Encoder(channels=64), CPCLoss()
 >>> z, c, vq_loss, perplexity = encoder(torch.randn(6, 80, 64))
@@ -162,35 +164,50 @@ class CPCLoss(nn.Module):
         self.n_negatives, self.spare = n_negatives, spare
         self.predictors = nn.ModuleList(nn.Linear(c_dim, z_dim) for _ in range(n_steps))
 
+    def _against_all(self, predicted: Tensor, z: Tensor, crops: int) -> tuple[Tensor, Tensor]:
+        """Scores (B, P, K, crops · T) for all the speaker's frames, and where the target is among them (B, P, K, 1)."""
+        (batch, frames, dim), steps = z.shape, len(self.predictors)
+        scores = (predicted.reshape(batch // crops, -1, dim) @ z.reshape(batch // crops, -1, dim).mT).float()
+        future = torch.arange(1, frames, device=z.device).unfold(0, steps, 1)[..., None]
+        true = future + frames * torch.arange(crops, device=z.device)[:, None, None, None]  # the same for each speaker
+        if self.spare:  # a target's neighbours are mostly the same phone, which should not be told from itself
+            columns = torch.arange(crops * frames, device=z.device)
+            near = (columns != true) & ((columns - true).abs() <= self.spare) & (columns // frames == true // frames)
+            scores = scores - 1e4 * near.flatten(0, 2)
+        return scores.view(*predicted.shape[:3], -1), true.repeat(batch // crops, 1, 1, 1)
+
+    def _against_drawn(
+        self, predicted: Tensor, z: Tensor, crops: int, negatives: tuple[Tensor, Tensor] | None
+    ) -> tuple[Tensor, Tensor]:
+        """Scores (B, P, K, 1 + negatives), the target first. The K steps share a draw, so K times fewer are fetched."""
+        (batch, positions, steps, _), frames = predicted.shape, z.shape[1]
+        own = torch.arange(batch, device=z.device)[:, None, None]
+        future = torch.arange(1, frames, device=z.device).unfold(0, steps, 1)  # (P, K)
+        if negatives:
+            crop, frame = (index.permute(1, 3, 0, 2).flatten(2) for index in negatives)
+        else:
+            shape, choices = (batch, positions, self.n_negatives), max(frames - steps - 2 * self.spare, 1)
+            crop = torch.randint(crops, shape, device=z.device)
+            frame = (future[:, -1:] + self.spare + 1 + torch.randint(choices, shape, device=z.device)) % frames
+        rows = torch.cat([own * frames + future, (own - own % crops + crop % crops) * frames + frame], 2)
+        scores = (predicted @ z.flatten(0, 1).index_select(0, rows.flatten()).unflatten(0, rows.shape).mT).float()
+        true, false = scores[..., :steps].diagonal(0, 2, 3), scores[..., steps:]
+        false = false.unflatten(3, (steps, -1)).diagonal(0, 2, 3).mT if negatives else false
+        return torch.cat([true[..., None], false], 3), rows.new_zeros(batch, positions, steps, 1)
+
     def forward(
         self, z: Tensor, c: Tensor, n_speakers: int = 1, negatives: tuple[Tensor, Tensor] | None = None
     ) -> tuple[Tensor, Tensor]:
         """The loss, and the accuracy of each step (K,); a tie is wrong.
 
-        `negatives` fixes the draw: crop and frame indices into z, each (K, B, negatives, T - K).
+        `negatives` fixes the draw: crop and frame indices into z, each (K, B, negatives, P).
         """
-        (batch, frames, dim), steps = z.shape, len(self.predictors)
-        crops, positions = batch // n_speakers, frames - steps
-        predicted = torch.stack([predict(c[:, :positions]) for predict in self.predictors], 2) / dim**0.5
-        # One product scores each prediction against all its speaker's frames; that beats gathering vectors.
-        scores = predicted.reshape(n_speakers, -1, dim) @ z.reshape(n_speakers, -1, dim).mT
-        scores = scores.view(batch, positions, steps, crops * frames).float()
-        future = torch.arange(1, frames, device=z.device).unfold(0, steps, 1)[..., None]  # (positions, K, 1)
-        true = future + frames * (torch.arange(batch, device=z.device) % crops)[:, None, None, None]
-        if self.spare:  # a target's neighbours are mostly the same phone, which should not be told from itself
-            columns = torch.arange(crops * frames, device=z.device)
-            apart = (columns - true[:crops]).abs()
-            near = (apart > 0) & (apart <= self.spare) & (columns // frames == true[:crops] // frames)
-            scores = (scores.unflatten(0, (n_speakers, crops)) - 1e4 * near).flatten(0, 1)
+        crops, context = len(z) // n_speakers, c[:, : z.shape[1] - len(self.predictors)].contiguous()
+        predicted = torch.stack([predict(context) for predict in self.predictors], 2) / z.shape[2] ** 0.5
         if negatives or self.n_negatives:
-            if negatives:
-                crop, frame = (index.permute(1, 3, 0, 2) for index in negatives)
-            else:
-                shape = batch, positions, steps, self.n_negatives
-                crop = torch.randint(crops, shape, device=z.device)
-                frame = (future + torch.randint(1, frames, shape, device=z.device)) % frames
-            scores = scores.gather(3, torch.cat([true, crop % crops * frames + frame], 3))
-            true = torch.zeros_like(true)
+            scores, true = self._against_drawn(predicted, z, crops, negatives)
+        else:
+            scores, true = self._against_all(predicted, z, crops)
         with torch.no_grad():
             rivals = scores.scatter(3, true, -torch.inf).amax(3, keepdim=True)
             accuracy = (scores.gather(3, true) > rivals).float().mean((0, 1, 3))

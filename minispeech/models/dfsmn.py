@@ -141,12 +141,16 @@ def keyword_scores(log_posteriors: Tensor, n_states: int, max_gap: int = MAX_GAP
     return (best / n_states).exp().mT, starts.mT
 
 
-def detection_loss(logits: Tensor, spoken: Tensor, n_states: int) -> Tensor:
-    """Binary cross-entropy of each keyword's best score in a scene. `spoken` (B,) is the keyword, or -1.
+def spoken(labels: Tensor, n_classes: int, n_states: int) -> Tensor:
+    """(B, T) -> (B, K): the keywords whose last state is among a scene's labels."""
+    return (labels[..., None] == torch.arange(n_states, n_classes, n_states, device=labels.device)).any(1)
+
+
+def detection_loss(logits: Tensor, labels: Tensor, n_states: int) -> Tensor:
+    """Binary cross-entropy of each keyword's best score in a scene.
 
     Frame loss spends itself on state boundaries; this works on the one path that would miss or falsely fire.
     A false alarm weighs five misses, since keywords are far rarer in use than in training.
     """
     best = keyword_scores(logits.float().log_softmax(2), n_states)[0].amax(1).clamp(1e-12, 1 - 1e-6)  # (B, K)
-    wanted = spoken[:, None] == torch.arange(best.shape[1], device=best.device)
-    return -torch.where(wanted, best.log(), 5 * (1 - best).log()).sum(1).mean()
+    return -torch.where(spoken(labels, logits.shape[2], n_states), best.log(), 5 * (1 - best).log()).sum(1).mean()

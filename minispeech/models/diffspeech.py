@@ -102,14 +102,12 @@ class Aligner(nn.Module):
         self, tokens: Tensor, token_lengths: Tensor, mels: Tensor, mel_lengths: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The best monotonic path (B, T), and its negative log-likelihood for each number."""
-        token_at, frame_at, bin_at = (
-            ((torch.arange(size, device=mels.device) + 0.5) / count)[..., None]
-            for size, count in (
-                (tokens.shape[1], token_lengths[:, None]),
-                (mels.shape[1], mel_lengths[:, None]),
-                (mels.shape[2], mels.shape[2]),
-            )
-        )  # as shares of the length, so padding lies past 1
+
+        def shares(size: int, length: Tensor | int) -> Tensor:  # positions over the length, so padding lies past 1
+            return ((torch.arange(size, device=mels.device) + 0.5) / length)[..., None]
+
+        token_at, bin_at = shares(tokens.shape[1], token_lengths[:, None]), shares(mels.shape[2], mels.shape[2])
+        frame_at = shares(mels.shape[1], mel_lengths[:, None])
         frames, count = frame_at < 1, mel_lengths[:, None, None]
         with torch.autocast(mels.device.type, enabled=False):
             x = mels @ torch.cos(torch.pi * bin_at * torch.arange(self.n_cepstra, device=mels.device))
@@ -117,9 +115,8 @@ class Aligner(nn.Module):
             x = torch.cat([x, F.pad(x, (0, 0, -1, 1)) - F.pad(x, (0, 0, 1, -1))], 2) * frames  # with slopes
             x = x * (x.square().sum(1, keepdim=True) / count + 1e-3).rsqrt()
             own, to_next, to_previous = (8 * self.table(tokens) * (token_at < 1)).chunk(3, 2)  # 8: it learns faster
-            mean, log_precision = (own + (F.pad(to_next, (0, 0, 1, -1)) + F.pad(to_previous, (0, 0, -1, 1))) / 2).chunk(
-                2, 2
-            )
+            shift = (F.pad(to_next, (0, 0, 1, -1)) + F.pad(to_previous, (0, 0, -1, 1))) / 2
+            mean, log_precision = (own + shift).chunk(2, 2)
             precision = log_precision.clamp(max=3).exp()
             scores = torch.cat([mean * precision, -precision / 2], 2) @ torch.cat([x, x * x], 2).mT  # (B, N, T)
             scores = scores + (precision.log() - mean**2 * precision).sum(2, keepdim=True) / 2

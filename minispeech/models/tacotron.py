@@ -26,7 +26,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_sequence
+from torch.nn.utils.rnn import pad_sequence
 
 __all__ = ["PRESETS", "Tacotron2", "alignment_score", "collate", "guided_attention_loss"]
 
@@ -71,6 +71,12 @@ def length_mask(lengths: Tensor, size: int) -> Tensor:
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
     return (values * mask).sum() / mask.sum()
+
+
+def take(values: Tensor, tokens: Tensor) -> Tensor:
+    """(B, N, width) at tokens (B, ...) -> (B, ..., width)."""
+    rows = tokens.flatten(1) + values.shape[1] * torch.arange(len(values), device=values.device)[:, None]
+    return values.flatten(0, 1).index_select(0, rows.flatten()).unflatten(0, tokens.shape)
 
 
 def guided_attention_loss(attention: Tensor, token_lengths: Tensor, step_lengths: Tensor, width: float = 0.2) -> Tensor:
@@ -119,14 +125,12 @@ class Aligner(nn.Module):
         self, tokens: Tensor, token_lengths: Tensor, mels: Tensor, mel_lengths: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The best monotonic path (B, T), and its negative log-likelihood for each number."""
-        token_at, frame_at, bin_at = (
-            ((torch.arange(size, device=mels.device) + 0.5) / count)[..., None]
-            for size, count in (
-                (tokens.shape[1], token_lengths[:, None]),
-                (mels.shape[1], mel_lengths[:, None]),
-                (mels.shape[2], mels.shape[2]),
-            )
-        )  # as shares of the length, so padding lies past 1
+
+        def shares(size: int, length: Tensor | int) -> Tensor:  # positions over the length, so padding lies past 1
+            return ((torch.arange(size, device=mels.device) + 0.5) / length)[..., None]
+
+        token_at, bin_at = shares(tokens.shape[1], token_lengths[:, None]), shares(mels.shape[2], mels.shape[2])
+        frame_at = shares(mels.shape[1], mel_lengths[:, None])
         frames, count = frame_at < 1, mel_lengths[:, None, None]
         with torch.autocast(mels.device.type, enabled=False):
             x = mels @ torch.cos(torch.pi * bin_at * torch.arange(self.n_cepstra, device=mels.device))
@@ -134,9 +138,8 @@ class Aligner(nn.Module):
             x = torch.cat([x, F.pad(x, (0, 0, -1, 1)) - F.pad(x, (0, 0, 1, -1))], 2) * frames  # with slopes
             x = x * (x.square().sum(1, keepdim=True) / count + 1e-3).rsqrt()
             own, to_next, to_previous = (8 * self.table(tokens) * (token_at < 1)).chunk(3, 2)  # 8: it learns faster
-            mean, log_precision = (own + (F.pad(to_next, (0, 0, 1, -1)) + F.pad(to_previous, (0, 0, -1, 1))) / 2).chunk(
-                2, 2
-            )
+            shift = (F.pad(to_next, (0, 0, 1, -1)) + F.pad(to_previous, (0, 0, -1, 1))) / 2
+            mean, log_precision = (own + shift).chunk(2, 2)
             precision = log_precision.clamp(max=3).exp()
             scores = torch.cat([mean * precision, -precision / 2], 2) @ torch.cat([x, x * x], 2).mT  # (B, N, T)
             scores = scores + (precision.log() - mean**2 * precision).sum(2, keepdim=True) / 2
@@ -324,27 +327,21 @@ class WindowDecoder(nn.Module):
         self.first = nn.LSTM(memory_width + prenet_width, width, batch_first=True)
         self.second = nn.LSTM(memory_width + width, width, batch_first=True)
 
-    @staticmethod
-    def take(values: Tensor, tokens: Tensor) -> Tensor:
-        """(B, N, width) at tokens (B, ...) -> (B, ..., width)."""
-        rows = tokens.flatten(1) + values.shape[1] * torch.arange(len(values), device=values.device)[:, None]
-        return values.flatten(0, 1).index_select(0, rows.flatten()).unflatten(0, tokens.shape)
-
     def attend(self, keys: Tensor, mask: Tensor, h: Tensor, at: Tensor) -> tuple[Tensor, Tensor]:
         """From tokens `at` (B, S): log weights of the moves (B, S, r + 1), and the same as attention (B, S, N)."""
         reach = at[..., None] + torch.arange(self.r + 1, device=at.device)
         last = mask.sum(1)[:, None, None] - 1
         tokens = reach.minimum(last)
-        energies = self.energy(torch.tanh(self.take(keys, tokens) + self.query(h).unflatten(2, (self.r + 1, -1))))
+        energies = self.energy(torch.tanh(take(keys, tokens) + self.query(h).unflatten(2, (self.r + 1, -1))))
         moves = energies[..., 0].float().masked_fill(reach > last, -torch.inf).log_softmax(2)
         return moves, moves.new_zeros(*at.shape, mask.shape[1]).scatter_add(2, tokens, moves.detach().exp())
 
     def forward(self, memory: Tensor, mask: Tensor, prenet: Tensor, at: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """As `LocationDecoder`, led along the tokens `at` (B, S); also each move's negative log weight (B, S)."""
         before = F.pad(at, (1, -1))
-        lower = self.dropout(self.first(torch.cat([self.take(memory, before), prenet], 2))[0])
+        lower = self.dropout(self.first(torch.cat([take(memory, before), prenet], 2))[0])
         moves, attention = self.attend(self.key(memory), mask, lower, before)
-        context = self.take(memory, at)
+        context = take(memory, at)
         upper = lower + self.second(torch.cat([context, lower], 2))[0]
         return (
             torch.cat([upper, context], 2),
@@ -371,7 +368,7 @@ class WindowDecoder(nn.Module):
             moves, attention = self.attend(keys, mask, lower, at)
             staying = staying * moves[..., 0].exp()
             at = at + (staying < 0.5) * (1 + moves[..., 1:].argmax(2))
-            staying, context = staying.masked_fill(staying < 0.5, 1), self.take(memory, at)
+            staying, context = staying.masked_fill(staying < 0.5, 1), take(memory, at)
             upper, second_state = self.second(torch.cat([context, lower], 2), second_state)
             frames, stop_logits = project(torch.cat([lower + upper, context], 2))
             speaking = speaking * torch.where(at == last, (-stop_logits).sigmoid().prod(1, keepdim=True), 1)
@@ -440,15 +437,16 @@ class Tacotron2(nn.Module):
         mask, x = length_mask(token_lengths, tokens.shape[1]), self.symbols(tokens).mT
         for layer in self.convs:
             x = self.dropout(layer(x, mask[:, None]).relu())
-        packed = self.blstm(pack_padded_sequence(x.mT, token_lengths.cpu(), True, enforce_sorted=False))[0]
-        x = pad_packed_sequence(packed, True, total_length=tokens.shape[1])[0]
+        # Each direction reads a copy with the padding behind it. Packing would make a GPU wait for the lengths.
+        at, length = torch.arange(tokens.shape[1], device=tokens.device), token_lengths[:, None]
+        left, right = self.blstm(torch.cat([x.mT, take(x.mT, (at + length) % len(at))]))[0].chunk(2)
+        x = torch.cat([left.chunk(2, 2)[0], take(right.chunk(2, 2)[1], (at - length) % len(at))], 2) * mask[..., None]
         return torch.cat([x, self.speakers(speakers.view(-1, 1)).expand(-1, x.shape[1], -1)], 2), mask
 
     def project(self, states: Tensor) -> tuple[Tensor, Tensor]:
         """(B, S, width + W) -> frames (B, T, M) and stop logits (B, T)."""
-        return self.to_frames(states).unflatten(2, (-1, self.r)).mT.flatten(1, 2).float(), self.to_stop(states).flatten(
-            1
-        ).float()
+        frames = self.to_frames(states).unflatten(2, (-1, self.r)).mT.flatten(1, 2)
+        return frames.float(), self.to_stop(states).flatten(1).float()
 
     def refine(self, mels: Tensor, frames: Tensor) -> Tensor:
         x = mels.mT

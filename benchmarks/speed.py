@@ -1,0 +1,181 @@
+"""Every speed measure against its goal, a JSON line each: python -m benchmarks.speed
+
+It uses the demo corpus and no network. A peer that is not installed is skipped, with a note:
+pip install librosa pocketsphinx openwakeword==0.4.0 (the last release that carries its models).
+"""
+
+import argparse
+import contextlib
+import functools
+import importlib
+import io
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks import plain, steps
+from benchmarks.steps import seconds
+from minispeech import audio, flags
+from minispeech.checkpoint import read_log
+from minispeech.data import cache, demo
+from minispeech.data.corpus import read_corpus
+from minispeech.encode import UnitEncoder
+from minispeech.features import MELS, log_mel
+from minispeech.models.cpc import CPCLoss
+from minispeech.separate import Separator
+from minispeech.spot import Detector
+from minispeech.synthesize import Synthesizer
+
+SCRIPTS = dict(cpc="cpc", dcnet="dcnet", tacotron="tts", diffspeech="tts --model diffspeech", dfsmn="kws")
+Measure = dict[str, Any]
+
+
+def measure(name: str, value: float, *, at_most: float = 0, at_least: float = 0, **details: float) -> Measure:
+    met = value <= at_most if at_most else value >= at_least
+    rounded = {key: float(f"{number:.3g}") for key, number in dict(value=value, **details).items()}
+    return dict(name=name, value=rounded.pop("value"), goal=at_most or at_least, met=bool(met), **rounded)
+
+
+def peer(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        print(f"{module} is not installed, so it is not compared", file=sys.stderr)
+
+
+def step_times(device: str, folder: Path) -> Iterator[Measure]:
+    size = 2048 if device == "cpu" else 8192
+    square = torch.randn(size, size, device=device)
+    rate = 2 * size**3 / seconds(lambda: square @ square, device)
+    for preset in ("paper", "small"):
+        for name, build in steps.CASES.items():
+            model, loss, optimizer = build(preset, device)
+            step_s = seconds(steps.training_step(model, loss, optimizer), device)
+            goal = 2 if preset == "small" else 1.5 if name in ("tacotron", "dfsmn") else 1.25
+            value, details = step_s * rate / steps.arithmetic(loss), dict(ms=1e3 * step_s, machine_gflops=rate / 1e9)
+            yield measure(f"{name} {preset} step over its arithmetic", value, at_most=goal, **details)
+
+
+def plain_loops(device: str, folder: Path) -> Iterator[Measure]:
+    with torch.device(device):
+        criterion, z, c = CPCLoss(), *(torch.randn(64, 70, width, requires_grad=True) for width in (64, 256))
+        ours = seconds(lambda: criterion(z, c, 8)[0].backward(), device)
+        theirs = seconds(lambda: plain.plain_cpc_loss(criterion, z, c, 8).backward(), device)
+        yield measure("cpc loss, times faster than gathering", theirs / ours, at_least=3, ms=1e3 * ours)
+    model, loss, optimizer = steps.tacotron_case("paper", device)
+    step, decoder = steps.training_step(model, loss, optimizer), model.get_submodule("decoder")
+    ours = seconds(step, device)
+    vars(decoder)["forward"] = functools.partial(plain.plain_decoder, decoder)  # type: ignore[arg-type]
+    yield measure("tacotron paper step, times faster than the plain loop", seconds(step, device) / ours, at_least=3)
+
+
+def features(device: str, folder: Path) -> Iterator[Measure]:
+    if not (librosa := peer("librosa")):
+        return
+    corpus, mel = read_corpus(demo.write(folder / "demo")), MELS["hifigan"]  # the demo's 16 kHz must be resampled
+
+    def ours() -> None:
+        with tempfile.TemporaryDirectory() as cold, contextlib.redirect_stderr(io.StringIO()):
+            cache.cached(
+                corpus,
+                lambda u: log_mel(torch.from_numpy(cache.read_sound(u, mel.rate)), mel).numpy(),
+                {},
+                1,
+                Path(cold),
+            )
+
+    def theirs() -> None:
+        settings = dict(n_fft=mel.n_fft, hop_length=mel.hop, n_mels=mel.n_mels, fmax=mel.high_hz, power=1)
+        for utterance in corpus.utterances:
+            wave, rate = librosa.load(utterance.path, sr=mel.rate)
+            np.log(librosa.feature.melspectrogram(y=wave, sr=rate, **settings).clip(mel.floor))
+
+    yield measure("corpus features, times faster than librosa", seconds(theirs) / seconds(ours), at_least=3)
+
+
+@functools.cache
+def trained(name: str, device: str, folder: Path) -> Path:
+    """A 15 s run of the small preset."""
+    task, *rest = SCRIPTS[name].split()
+    rest += ["--minutes", "0.25", "--log-every", "1", "--device", device, "--out", str(folder / name)]
+    command = [sys.executable, "-m", f"train_{task}", "--cache", str(folder), *rest]
+    subprocess.run(command, check=True, capture_output=True)
+    return folder / name / "best.pt"
+
+
+def percent_outside(run: Path, whole: bool) -> float:
+    """Of a run's time, what is not the forward pass, backward pass or update: in all, or from its tenth step on."""
+    rows = [row for row in read_log(run) if row["split"] == "train" and (whole or row["step"] >= 10)]
+    rows = [dict(step=0, seconds=0.0)] * whole + rows
+    inside_s = sum((b["step"] - a["step"]) * b["step_seconds"] for a, b in zip(rows, rows[1:], strict=False))
+    return 100 * (1 - inside_s / (rows[-1]["seconds"] - rows[0]["seconds"]))
+
+
+def overheads(device: str, folder: Path) -> Iterator[Measure]:
+    for name in SCRIPTS:
+        percent = percent_outside(trained(name, device, folder).parent, whole=False)
+        yield measure(f"{name} loop, percent outside the model", percent, at_most=25)
+
+
+def demo_speech(folder: Path, length_s: int) -> np.ndarray:
+    waves = [audio.read(u.path)[0] for u in read_corpus(demo.write(folder / "demo")).utterances[5::5]]
+    return np.resize(np.concatenate(waves), length_s * demo.RATE)
+
+
+def inference(device: str, folder: Path) -> Iterator[Measure]:
+    wave, text = demo_speech(folder, 60), " ".join(demo.WORDS[:5])
+    for name, model, kind, goal in (("encode", "cpc", UnitEncoder, 300), ("separate", "dcnet", Separator, 50)):
+        work = functools.partial(kind(trained(model, device, folder), device), wave, demo.RATE)
+        yield measure(f"{name}, times real time", 60 / seconds(work), at_least=goal)
+    for model in ("tacotron", "diffspeech"):
+        synthesizer = Synthesizer(trained(model, device, folder), device)
+        speak = functools.partial(synthesizer, text, "v1")
+        yield measure(f"synthesize {model}, times real time", len(speak()) / demo.RATE / seconds(speak), at_least=10)
+
+
+def spotting(device: str, folder: Path) -> Iterator[Measure]:
+    """On one core of the CPU, whatever the device."""
+    chunks = np.split((32767 * demo_speech(folder, 16)).astype(np.int16), 200)  # of 80 ms
+    listeners: dict[str, Callable[[np.ndarray], object]] = dict(ours=Detector(trained("dfsmn", device, folder)).push)
+    if wake := peer("openwakeword"):
+        listeners["openwakeword"] = wake.Model([wake.models["alexa"]["model_path"]]).predict
+    if sphinx := peer("pocketsphinx"):
+        decoder = sphinx.Decoder(keyphrase="computer", kws_threshold=1e-20, loglevel="FATAL")
+        decoder.start_utt()
+        listeners["pocketsphinx"] = lambda chunk: (decoder.process_raw(chunk.tobytes()), decoder.hyp())
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    chunk_ms = {name: 5 * seconds(lambda push=push: list(map(push, chunks))) for name, push in listeners.items()}  # type: ignore[misc]
+    torch.set_num_threads(threads)
+    if peers_ms := [ms for name, ms in chunk_ms.items() if name != "ours"]:
+        details = {f"{name}_ms": ms for name, ms in chunk_ms.items()}
+        yield measure(
+            "spot, times faster than the faster peer", min(peers_ms) / chunk_ms["ours"], at_least=3, **details
+        )
+
+
+def main() -> None:
+    groups = {group.__name__: group for group in (step_times, plain_loops, features, overheads, inference, spotting)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", type=flags.device, default="cpu", help="cpu, cuda or mps (default: cpu)")
+    parser.add_argument("--only", nargs="+", choices=groups, default=groups, help="groups to measure (default: all)")
+    parser.add_argument("--runs", type=Path, nargs="+", help="only give these runs' share outside the model")
+    args = parser.parse_args()
+    flags.keep_freed_memory()
+    for run in args.runs or []:
+        print(json.dumps(measure(f"{run}, percent outside the model", percent_outside(run, whole=True), at_most=25)))
+    with tempfile.TemporaryDirectory() as folder:
+        for name in [] if args.runs else args.only:
+            for result in groups[name](args.device, Path(folder)):
+                print(json.dumps(result), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,116 @@
+"""A training step of each model on random input of a batch's size, and ways to measure one.
+
+A case's `scale` shortens its sequences.
+"""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
+
+import train_cpc
+import train_dcnet
+import train_kws
+import train_tts
+from minispeech.data import crops
+from minispeech.models import cpc, dcnet, dfsmn, diffspeech, tacotron
+from minispeech.optim import make_optimizer
+
+Case = tuple[nn.Module, Callable[[], Tensor], str]  # a model, its loss on one batch, and its optimiser's name
+
+
+def cpc_case(preset: str, device: str, scale: float = 1) -> Case:
+    args = train_cpc.parse(["--preset", preset])
+    encoder = cpc.Encoder(n_mels := crops.FEATURES[args.features].n_mels, **cpc.PRESETS[preset])
+    sizes = encoder.rnn.input_size, encoder.rnn.hidden_size
+    criterion = cpc.CPCLoss(*sizes, args.predict_steps, args.negatives, args.spare_steps)
+    frames = max(int(scale * args.crop_frames), crops.MIN_FRAMES)
+    mels = torch.randn(args.batch_speakers * args.batch_crops, frames, n_mels, device=device).mT
+
+    def loss() -> Tensor:
+        z, c, vq_loss, _ = encoder(mels)
+        return criterion(z, c, args.batch_speakers)[0] + vq_loss
+
+    return nn.ModuleList([encoder, criterion]).to(device), loss, args.optimizer
+
+
+def dcnet_case(preset: str, device: str, scale: float = 1) -> Case:
+    args, settings = train_dcnet.parse(["--preset", preset]), train_dcnet.SPECTRA[preset]
+    model = dcnet.DCNet(settings.n_fft // 2 + 1, **dcnet.PRESETS[preset]).to(device)
+    spectra = settings.stft(torch.randn(args.batch_size, 3, int(scale * args.seconds * settings.rate), device=device))
+    features = settings.features(spectra[:, 0])
+    return model, lambda: train_dcnet.criterion(args.loss, model(features), spectra), args.optimizer
+
+
+def speech_batch(preset: str, device: str, scale: float) -> list[Tensor]:
+    """Sentences of 60 tokens and 240 frames: a whole small batch, and a part of the papers' batches."""
+    sentence = torch.randint(1, 52, (int(60 * scale),)), torch.randn(int(240 * scale), 80), 0
+    return [part.to(device) for part in tacotron.collate([sentence] * (8 if preset == "paper" else 7))]
+
+
+def total(losses: dict[str, Tensor]) -> Tensor:
+    return torch.stack(list(losses.values())).sum()
+
+
+def tacotron_case(preset: str, device: str, scale: float = 1) -> Case:
+    model, batch = tacotron.Tacotron2(**tacotron.PRESETS[preset]).to(device), speech_batch(preset, device, scale)
+    return model, lambda: total(model.losses(*batch)[0]), train_tts.parse(["--preset", preset]).optimizer
+
+
+def diffspeech_case(preset: str, device: str, scale: float = 1) -> Case:
+    """The first stage, which takes most of a small run."""
+    model = diffspeech.DiffSpeech(**diffspeech.PRESETS[preset]).to(device)
+    *batch, stops, speakers = speech_batch(preset, device, scale)
+    inputs: list[Any] = [*batch, 100 + 100 * torch.rand_like(stops), speakers, "auxiliary"]
+    optimizer = train_tts.parse(["--preset", preset, "--model", "diffspeech"]).optimizer
+    return model, lambda: total(model.losses(*inputs)[0]), optimizer
+
+
+def dfsmn_case(preset: str, device: str, scale: float = 1) -> Case:
+    args = train_kws.parse(["--preset", preset, "--workers", "0"])
+    model, shape = dfsmn.DFSMN(120, 9, **dfsmn.PRESETS[preset]).to(device), (args.batch_size, int(76 * scale))
+    features, labels = torch.randn(*shape, 2, 120, device=device), torch.randint(9, shape, device=device)
+
+    def loss() -> Tensor:
+        logits = model(features)
+        return dfsmn.frame_loss(logits, labels) + args.detection_weight * dfsmn.detection_loss(logits, labels, 4)
+
+    return model, loss, args.optimizer
+
+
+CASES = dict(cpc=cpc_case, dcnet=dcnet_case, tacotron=tacotron_case, diffspeech=diffspeech_case, dfsmn=dfsmn_case)
+
+
+def training_step(model: nn.Module, loss: Callable[[], Tensor], optimizer_name: str) -> Callable[[], None]:
+    optimizer = make_optimizer(model, optimizer_name, lr=1e-5)
+
+    def step() -> None:
+        loss().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def arithmetic(loss: Callable[[], Tensor]) -> int:
+    """Three times the operations in the forward pass's products and convolutions. The optimiser counts for none."""
+    # Fused recurrent kernels hide their products from the counter.
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), torch.backends.cudnn.flags(enabled=False):
+        with FlopCounterMode(display=False) as counter:
+            loss()
+    return 3 * counter.get_total_flops()
+
+
+def seconds(work: Callable[[], object], device: str = "cpu", budget_s: float = 2.0) -> float:
+    """The median of as many calls as fit the budget, at least two, after one that warms up."""
+    times: list[float] = []
+    while len(times) < 3 or sum(times[1:]) < budget_s:
+        started = time.perf_counter()
+        work()
+        if device != "cpu":
+            torch.accelerator.synchronize()
+        times.append(time.perf_counter() - started)
+    return sorted(times[1:])[(len(times) - 2) // 2]

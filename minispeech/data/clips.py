@@ -1,0 +1,103 @@
+"""Cached utterances as memory-mapped arrays: choosing, grouping and holding out."""
+
+import functools
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ..errors import InputError
+from .corpus import Utterance
+
+
+@functools.lru_cache(maxsize=32)
+def _mapped(path: Path, width: int) -> np.ndarray:
+    return np.asarray(np.memmap(path, np.float16, "r")).reshape(-1, width)
+
+
+class Place(NamedTuple):
+    file: Path
+    width: int
+    first: int  # row
+    rows: int
+    checksum: int  # of the recording
+
+
+class Clips:
+    """Utterances and their float16 arrays (length, width). Pickles small, so workers share the mapped pages."""
+
+    def __init__(self, utterances: list[Utterance], places: list[Place]) -> None:
+        self.utterances, self._places = utterances, places
+        self.lengths = np.array([place.rows for place in places], np.int64)
+
+    def __len__(self) -> int:
+        return len(self.utterances)
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        path, width, first, rows, _ = self._places[index]
+        return _mapped(path, width)[first : first + rows]
+
+    def __add__(self, other: "Clips") -> "Clips":
+        return Clips(self.utterances + other.utterances, self._places + other._places)
+
+    def select(self, indices: Iterable[int]) -> "Clips":
+        chosen = list(indices)
+        return Clips([self.utterances[i] for i in chosen], [self._places[i] for i in chosen])
+
+    def where(self, wanted: Callable[[Utterance], bool]) -> "Clips":
+        return self.select(i for i, utterance in enumerate(self.utterances) if wanted(utterance))
+
+    def trainable(self) -> "Clips":
+        """All but the test split, unless the user has pointed at nothing else."""
+        return self.where(lambda u: u.split != "test") or self
+
+    def cut(self, index: int, first: int, rows: int) -> "Clips":
+        place = self._places[index]
+        return Clips([self.utterances[index]], [place._replace(first=place.first + first, rows=rows)])
+
+    def groups(self, key: Callable[[Utterance], str]) -> dict[str, list[int]]:
+        groups = defaultdict(list)
+        for index, utterance in enumerate(self.utterances):
+            groups[key(utterance)].append(index)
+        return dict(groups)
+
+    def fingerprint(self) -> str:
+        """Changes with the names, labels or recordings, but not when the corpus moves."""
+        digest = hashlib.sha256()
+        for u, place in zip(self.utterances, self._places, strict=True):
+            digest.update(ascii((u.name, u.speaker, u.text, u.label, u.start_s, u.end_s, place.checksum)).encode())
+        return f"{len(self)} clips, digest {digest.hexdigest()[:12]}"
+
+
+def voice(utterance: Utterance) -> str:
+    """Without speaker labels, each recording stands for a speaker."""
+    return utterance.speaker or utterance.name
+
+
+def hold_out(
+    clips: Clips,
+    share: float,
+    key: Callable[[Utterance], str] = lambda u: u.name,
+    at_least: int = 1,
+    at_most: int = 10**9,
+) -> tuple[Clips, Clips]:
+    """(training, validation): the corpus's own split, or else a `share` of the groups that `key` makes.
+
+    A test split is left out of both. The choice depends on names alone, not on the seed.
+    """
+    clips = clips.trainable()
+    train, valid = clips.where(lambda u: u.split != "valid"), clips.where(lambda u: u.split == "valid")
+    if train and valid:
+        return train, valid
+    names = sorted(clips.groups(key), key=lambda name: hashlib.sha256(ascii(name).encode()).digest())
+    count = min(max(round(share * len(names)), at_least), at_most)
+    if len(names) <= count:
+        raise InputError(
+            f"{clips.utterances[0].path.parent}: {len(names)} usable recordings cannot give a training and a "
+            "validation set; add more"
+        )
+    held = set(names[:count])
+    return clips.where(lambda u: key(u) not in held), clips.where(lambda u: key(u) in held)
