@@ -59,7 +59,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         type=flags.POSITIVE,
         default=1.0,
         metavar="PER_HOUR",
-        help="an hour, over all keywords; sets the thresholds",
+        help="an hour for each keyword; sets the thresholds",
     )
     add("--states", type=flags.number(int, 2, 16), default=4, help="ordered states in each keyword")
     add("--detection-weight", type=flags.SIZE, default=0.0, help="of the loss on each scene's best score")
@@ -121,10 +121,9 @@ def prepare(args: argparse.Namespace) -> tuple[scenes.Scenes, scenes.Scenes]:
     if not train.noise:
         warn("no --noise: the model will hear only hiss, so expect misses and false alarms in real noise")
     hours = sum(int(clips.lengths.sum()) for clips in valid.speech) / keywords.RATE / 3600
-    wanted_hours = min(1.05 * len(args.keywords) / args.false_alarms, 3 * hours)  # each recording in up to three scenes
+    wanted_hours = min(2 / args.false_alarms, 3 * hours)  # each recording in up to three scenes
     n_batches = args.valid_batches or max(math.ceil(wanted_hours / SCENE_HOURS / args.batch_size), 8)
-    supported = max(1 / max(hours, 1e-9), len(args.keywords) / (n_batches * args.batch_size * SCENE_HOURS))
-    if args.false_alarms < supported:
+    if args.false_alarms * (hours := min(hours, n_batches * args.batch_size * SCENE_HOURS)) < 1:
         warn(
             f"{60 * hours:.1f} minutes of held-out speech are too little to calibrate {args.false_alarms:g} false "
             "alarms an hour; expect more, or add --negatives"
@@ -156,7 +155,7 @@ def validate(trainer: Trainer, model: DFSMN, valid_set: scenes.Scenes, args: arg
                     folder / "posteriors.png", *(panel[shown.to(panel.device)].flatten(0, 1) for panel in panels)
                 )
     truth, best = map(np.array, zip(*trainer.gather(peaks), strict=True))  # both (scenes, keywords)
-    allowed = args.false_alarms / len(args.keywords) * len(truth) * SCENE_HOURS
+    allowed = args.false_alarms * len(truth) * SCENE_HOURS
     thresholds = np.array([calibrate(scores, allowed) for scores in best[~truth.any(1)].T])
     trainer.extra["thresholds"] = dict(zip(args.keywords, thresholds.tolist(), strict=True))
     missed = (best < thresholds)[truth]

@@ -1,5 +1,6 @@
 """Keyword spotting from a checkpoint: a streaming detector, its thresholds and its scores."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,7 +22,7 @@ from .models.dfsmn import DFSMN, MAX_GAP_ROWS, keyword_scores
 __all__ = ["Detector", "Event", "evaluate"]
 
 HOLD_ROWS = 4  # a peak must beat the scores this many rows to each side
-MIN_THRESHOLD = 0.5
+MIN_THRESHOLD, TAIL_SCORES = 0.5, 16
 IMPOSSIBLE = -1e4  # the log posterior of rows outside the stream
 
 
@@ -52,10 +53,15 @@ def _fire(peaks: Iterable[Peak], thresholds: Mapping[str, float], fired_row: int
 def calibrate(negative_scores: np.ndarray, allowed_alarms: float) -> float:
     """The threshold at which audio as long as the held-out audio is expected to give `allowed_alarms`.
 
-    New audio beats the m-th highest held-out score m times on average. Below m = 1 there is no evidence.
+    The few highest scores alone would make it a lottery. So the top of their logits is taken to fall off
+    exponentially, and the threshold is read from that fit (the peaks-over-threshold method).
     """
-    ranked, rank = np.sort(negative_scores)[::-1], max(int(allowed_alarms), 1)
-    return max(float(ranked[rank - 1]) + 1e-6 if rank <= len(ranked) else 0.0, MIN_THRESHOLD)
+    ranked = torch.logit(torch.as_tensor(negative_scores).double(), eps=1e-6).sort(descending=True).values
+    count = min(max(TAIL_SCORES, math.ceil(allowed_alarms)), len(ranked) - 1)
+    if count < 1:
+        return MIN_THRESHOLD
+    logit = ranked[count] + (ranked[:count] - ranked[count]).mean() * math.log(count / allowed_alarms)
+    return max(float(logit.sigmoid()), MIN_THRESHOLD)
 
 
 class Detector:
@@ -133,7 +139,7 @@ class Detector:
         window = F.pad(logits.log_softmax(1), (0, 0, HOLD_ROWS, HOLD_ROWS), value=IMPOSSIBLE)
         return self._peaks(window, -HOLD_ROWS, HOLD_ROWS, floor), len(logits)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def _listen(self, wave: np.ndarray, last: bool) -> list[Event]:
         (hop, span), samples = row_span(self._settings), np.concatenate([self._samples, wave])
         count, padding = max((len(samples) - span) // hop + 1, 0), self._model.delay * last

@@ -86,7 +86,7 @@ def _gain(ratio_db: Range, rng: np.random.Generator) -> float:
 class Scenes:
     """A batch is features (B, T, C, F) and frame labels (B, T).
 
-    Validation scenes are all of the normal stage, and leave out the cut and reordered keywords, which
+    Validation scenes are all of the normal stage, and leave out the cut, reordered and altered keywords, which
     would make false alarms look commoner than they are.
     """
 
@@ -118,7 +118,13 @@ class Scenes:
         if not decoy:
             return wave, labels
         cut = margin + int(word * rng.uniform(0.35, min(0.65, 1 - 1 / self.n_states)))
-        kind = rng.integers(4) if self.training else 3
+        kind = rng.integers(4 + 2 * bool(self.sounds.speech)) if self.training else 3
+        if kind > 3:  # a near miss: two fifths of the word are other speech
+            first = margin + int(word * rng.choice([0, 0.3, 0.6]))
+            wave, span = wave.copy(), slice(first, first + int(0.4 * word))
+            wave[span] = labels[first:] = 0
+            self._fill(wave[span], self.sounds.speech, stage.speed, 1.0, rng)
+            return wave, labels
         if kind == 0:
             return wave[:cut], labels[:cut]
         if kind == 2:  # the second part, then the first
@@ -152,9 +158,9 @@ class Scenes:
         """Write the talker's track and the background's. Say whether the background is playback."""
         (talker, background), speech, draw = tracks, self.sounds.speech, rng.random()
         decoy = draw > (0.6 if not speech else 0.45 if self.training else 0.15)
-        if not decoy or draw < 0.55 * self.training or not speech:
+        if not decoy or draw < 0.6 * self.training or not speech:
             self._say(talker, labels, stage, decoy, rng)
-        elif self.training and draw < 0.7:  # spliced syllables are sequences that no corpus has
+        elif self.training and draw < 0.72:  # spliced syllables are sequences that no corpus has
             for piece in np.split(talker, np.arange(1, 9) * 5400 + rng.integers(-1800, 1800, 8)):
                 self._fill(piece, speech, stage.speed, 1.0, rng)
         elif draw < 0.97:

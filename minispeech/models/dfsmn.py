@@ -33,28 +33,32 @@ PRESETS: dict[str, dict[str, Any]] = {
 class Unit(nn.Module):
     """Shrink, add a learnt filter over time for each dimension, expand."""
 
+    present: Tensor
+
     def __init__(self, width: int, memory_width: int, left: int, right: int, residual: bool) -> None:
         super().__init__()
         self.left, self.right, self.residual = left, right, residual
         self.shrink = nn.Linear(width, memory_width, bias=False)
         self.taps = nn.Parameter(torch.randn(memory_width, 1, left + right) / (3 * (left + right)) ** 0.5)
         self.expand = nn.Linear(memory_width, width)
-
-    def remember(self, shrunk: Tensor) -> Tensor:
-        """(B, left - 1 + T + right, P) -> (B, T, P)."""
-        # As a 2-D convolution the input is already channels-last, which spares two transposed copies.
-        filtered = F.conv2d(shrunk.mT[..., None], self.taps[..., None], groups=len(self.taps))[..., 0].mT
-        return filtered + shrunk[:, self.left - 1 : shrunk.shape[1] - self.right]
+        itself = torch.eye(left + right)[left - 1]  # the taps that pass the present frame through
+        self.register_buffer("present", itself, persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.expand(self.remember(F.pad(self.shrink(x), (0, 0, self.left - 1, self.right)))).relu()
+        """(B, T, width) -> the same."""
+        shrunk = F.pad(self.shrink(x), (0, 0, self.left - 1, self.right))
+        kernel = (self.taps + self.present)[..., None]
+        # Laid out as a channels-last image, one pixel wide: three times quicker than conv1d, with no copy.
+        memory = F.conv2d(shrunk[:, :, None].permute(0, 3, 1, 2), kernel, groups=len(kernel))
+        y = self.expand(memory.permute(0, 2, 3, 1).flatten(1, 2)).relu()
         return x + y if self.residual else y
 
     def stream(self, x: Tensor, real: Tensor, past: Tensor, waiting: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """`forward`, `right` frames late. Frames that are not `real` stand for its zero padding."""
         count = x.shape[1]
         shrunk, delayed = torch.cat([past, self.shrink(x) * real], 1), torch.cat([waiting, x], 1)
-        y = self.expand(self.remember(shrunk)).relu()
+        taps = (self.taps + self.present).squeeze(1)  # for a few frames this is far quicker than a convolution
+        y = self.expand((shrunk.unfold(1, self.left + self.right, 1) * taps).sum(3)).relu()
         return delayed[:, :count] + y if self.residual else y, shrunk[:, count:], delayed[:, count:]
 
 
