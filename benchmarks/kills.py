@@ -15,7 +15,7 @@ from minispeech.data import demo
 
 SCRIPTS = {
     "cpc": "train_cpc.py --batch-speakers 4 --set channels=32",
-    "dcnet": "train_dcnet.py --batch-size 4 --seconds 0.5 --set hidden=8",
+    "dcnet": "train_dcnet.py --batch-size 4 --seconds 0.5 --set hidden=8 pitches=8",
     "tacotron": "train_tts.py --batch-frames 200 --set embedding_width=8 encoder_width=8 decoder_width=8",
     "diffspeech": "train_tts.py --model diffspeech --batch-frames 200 --set width=8 hidden_width=8 denoiser_width=8",
     "kws": "train_kws.py --keywords minami --workers 0 --batch-size 2 --epoch-batches 17 --valid-batches 1 --set "
@@ -35,7 +35,7 @@ def trial(command: list[str], folder: Path, kills: int) -> dict[str, object]:
     window_s, killed_at = (time.monotonic() - began) / kills, []
     for _ in range(kills):
         process, _ = start("killed")
-        time.sleep(random.uniform(0, window_s))
+        time.sleep(random.uniform(0, 2 * window_s))  # a window on average, so that the kills span the run
         process.kill()
         process.communicate()
         last = folder / "killed/last.pt"

@@ -29,6 +29,7 @@ from minispeech.data.corpus import read_corpus
 from minispeech.encode import UnitEncoder
 from minispeech.features import MELS, log_mel
 from minispeech.models.cpc import CPCLoss
+from minispeech.models.tacotron import Tacotron2, collate
 from minispeech.separate import Separator
 from minispeech.spot import Detector
 from minispeech.synthesize import Synthesizer
@@ -69,8 +70,9 @@ def plain_loops(device: str, folder: Path) -> Iterator[Measure]:
         ours = seconds(lambda: criterion(z, c, 8)[0].backward(), device)
         theirs = seconds(lambda: plain.plain_cpc_loss(criterion, z, c, 8).backward(), device)
         yield measure("cpc loss, times faster than gathering", theirs / ours, at_least=3, ms=1e3 * ours)
-    model, loss, optimizer = steps.tacotron_case("paper", device)
-    step, decoder = steps.training_step(model, loss, optimizer), model.get_submodule("decoder")
+    model, sentence = Tacotron2().to(device), (torch.randint(1, 52, (60,)), torch.randn(240, 80), 0)
+    batch = [part.to(device) for part in collate([sentence] * 8)]
+    step, decoder = steps.training_step(model, lambda: steps.total(model.losses(*batch)[0]), "adam"), model.decoder
     ours = seconds(step, device)
     vars(decoder)["forward"] = functools.partial(plain.plain_decoder, decoder)  # type: ignore[arg-type]
     yield measure("tacotron paper step, times faster than the plain loop", seconds(step, device) / ours, at_least=3)

@@ -46,9 +46,10 @@ def dcnet_case(preset: str, device: str, scale: float = 1) -> Case:
 
 
 def speech_batch(preset: str, device: str, scale: float) -> list[Tensor]:
-    """Sentences of 60 tokens and 240 frames: a whole small batch, and a part of the papers' batches."""
-    sentence = torch.randint(1, 52, (int(60 * scale),)), torch.randn(int(240 * scale), 80), 0
-    return [part.to(device) for part in tacotron.collate([sentence] * (8 if preset == "paper" else 7))]
+    """A whole small batch; or, to save time, the paper's 32 sentences cut short. A token lasts four frames."""
+    count, tokens = (32, int(20 * scale)) if preset == "paper" else (7, int(60 * scale))
+    sentence = torch.randint(1, 52, (tokens,)), torch.randn(4 * tokens, 80), 0
+    return [part.to(device) for part in tacotron.collate([sentence] * count)]
 
 
 def total(losses: dict[str, Tensor]) -> Tensor:

@@ -1,5 +1,9 @@
+import importlib
+import io
 import re
+import shlex
 import shutil
+import sys
 
 import pytest
 from conftest import ROOT
@@ -11,7 +15,13 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 @pytest.mark.parametrize(
     "page, task, model",
-    [("units", "cpc", "cpc"), ("separation", "dcnet", "dcnet"), ("tts", "tts", "diffspeech"), ("kws", "kws", "kws")],
+    [
+        ("units", "cpc", "cpc"),
+        ("separation", "dcnet", "dcnet"),
+        ("tts", "tts", "diffspeech"),
+        ("kws", "kws", "kws"),
+        ("extending", "cpc", "cpc"),
+    ],
 )
 def test_a_pages_python_example_runs(page, task, model, trained, speech, tmp_path, monkeypatch):
     shutil.copytree(trained(model).parent, tmp_path / "runs" / task)
@@ -27,3 +37,31 @@ def test_links_lead_somewhere():
             assert (page.parent / target).exists(), f"{page.name}: {target}"
             if anchor:
                 assert f"# {anchor.replace('-', ' ')}\n" in (page.parent / target).read_text("utf-8").lower()
+
+
+def commands(page):
+    """The page's shell lines that run this project, as (module, arguments). Launchers and pipes are cut off."""
+    for block in re.findall(r"```sh\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
+        for line in block.replace("\\\n", " ").splitlines():
+            if found := re.search(r"(?:^|[| ] ?)(minispeech|train_\w+)(?:\.py)?( .*|$)", line):
+                yield found[1].replace("minispeech", "minispeech.__main__"), shlex.split(found[2])
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if any(commands(page))], ids=lambda page: page.stem)
+def test_a_pages_commands_run(page, corpus, speech, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(bytes(32000))))
+    for name in ("CORPUS/NAME", "TEST_CORPUS/NAME", "LJSpeech-1.1", "LibriSpeech/train-clean-100/a", "recordings"):
+        shutil.copytree(corpus / "v1", name)
+    for name in ("CORPUS/b", "TEST_CORPUS/b", "LibriSpeech/train-clean-100/b", "NEW_VOICE"):
+        shutil.copytree(corpus / "v2", name)
+    for name in ("words/computer", "words/smart mirror", "test_words/computer", "noise"):
+        shutil.copytree(corpus / "v3/wavs", name, ignore=shutil.ignore_patterns("00[2-9].wav"))
+    for name in ("speech", "meeting", "recording"):
+        audio.write(f"{name}.wav", speech, 16000)
+    items = [f"{v}/wavs/000 {t} {t + 0.1} {p} l r {v}" for v in ("NAME", "b") for p, t in (("a", 0.1), ("b", 0.5))]
+    (tmp_path / "test.item").write_text("\n".join(items))
+    for module, arguments in commands(page):
+        training = module.startswith("train_")
+        importlib.import_module(module).main(arguments + ["--steps", "1", "--workers", "0"] * training)
+        assert ("use it: " in capsys.readouterr().err) == training

@@ -60,11 +60,16 @@ def test_cpc_loss_with_all_negatives_matches_a_naive_loop(spare):
 
 
 def test_dcnet_losses_match_their_definitions():
-    v = F.normalize(torch.randn(1, 30, 4), dim=2)
+    v = F.normalize(torch.randn(1, 30, 4), dim=2).requires_grad_()
     target = torch.randint(3, (5, 6))
     active = (torch.rand(5, 6) > 0.3).float()
     v_active, y = v[0] * active.view(-1, 1), F.one_hot(target.flatten()) * active.view(-1, 1)
-    close(dcnet.affinity_loss(v, target, active), (v_active @ v_active.T - y @ y.T).square().sum() / active.sum())
+    ours, naive = (
+        dcnet.affinity_loss(v, target, active),
+        (v_active @ v_active.T - y @ y.T).square().sum() / active.sum(),
+    )
+    close(ours, naive)
+    close(torch.autograd.grad(ours, v), torch.autograd.grad(naive, v))
     projections = [m @ torch.linalg.pinv(m) for m in (v_active, y)]
     close(dcnet.whitened_loss(v, target, active), 3 - (projections[0] @ projections[1]).trace(), atol=2e-3, rtol=0)
     with pytest.raises(ValueError, match="do not fit"):

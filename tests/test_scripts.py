@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -99,6 +100,28 @@ def test_every_flag_has_help_with_its_default(script, capsys, monkeypatch):
         importlib.import_module(script).main(["--help"])
     flags = capsys.readouterr().out.split("\n  --")[1:]
     assert len(flags) > 30 and all("(default" in flag and "None" not in flag for flag in flags)
+
+
+@pytest.mark.parametrize("command", ["encode", "separate", "synthesize", "spot", "evaluate", "plot", "export"])
+def test_every_optional_flag_of_a_command_gives_its_default(command, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "999")
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    usage, *flags = capsys.readouterr().out.split("\n  --")
+    optional = [flag for flag in flags if re.search(rf"\[--{flag.split()[0]}[] ]", usage)]
+    assert optional and all("(default" in flag for flag in optional)
+
+
+def test_compiling_changes_no_weight_or_name(corpus, trained, tmp_path, monkeypatch):
+    graphs, compile = [], torch.compile
+
+    def backend(graph, inputs):  # traces as the real one does, but needs no C++ compiler
+        graphs.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(torch, "compile", lambda *args, **options: compile(*args, **options, backend=backend))
+    train("kws", corpus, tmp_path, "--steps", 4, "--compile")
+    assert graphs and same_weights(tmp_path / "last.pt", trained("kws"))
 
 
 @READERS

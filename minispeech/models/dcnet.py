@@ -152,7 +152,7 @@ class DCNet(nn.Module):
             x = self._stack(self.input(x), lengths) if self.residual else self.dropout(recur(self.rnn, x, lengths))
             v = self.embed(x).view(len(x), features[0].numel(), -1).mT.contiguous()
         v = self.activation(v).float()  # held as (B, D, N): sums over a short last axis are several times slower
-        return (v * (v.square().sum(1, keepdim=True) + 1e-24).rsqrt()).mT
+        return (v * ((v * v).sum(1, keepdim=True) + 1e-24).rsqrt()).mT
 
 
 def _moments(
@@ -169,7 +169,8 @@ def _moments(
     y = w.new_zeros(len(w), n_speakers, w.shape[2]).scatter_(1, target_index.reshape(w.shape), 1).mT
     with torch.autocast(embeddings.device.type, enabled=False):
         weighted = embeddings.mT * w
-        return weighted @ embeddings, weighted @ y, (w @ y)[:, 0]
+        vv = weighted @ embeddings.detach()  # it is symmetric, so one side's gradient gives the other's
+        return vv + (vv - vv.detach()).mT, weighted @ y, (w @ y)[:, 0]
 
 
 def affinity_loss(embeddings: Tensor, target_index: Tensor, vad_mask: Tensor, n_speakers: int = -1) -> Tensor:
@@ -199,7 +200,7 @@ def kmeans_loss(embeddings: Tensor, mixture: Tensor, sources: Tensor) -> Tensor:
     with torch.autocast(v.device.type, enabled=False):
         for _ in range(4):
             members = (20 * F.normalize((members * weights) @ v.detach().mT, dim=2) @ v.detach()).softmax(1)
-        masks = (SHARPNESS * F.normalize((members * weights) @ v.mT, dim=2) @ v).softmax(1)
+        masks = (SHARPNESS * F.normalize(v @ (members * weights).mT, dim=1).mT @ v).softmax(1)
     energy = source_power.sum(2)
     error = energy + (masks * (masks * mixture_power - 2 * (s.real * x.real + s.imag * x.imag))).sum(2)  # ‖mx - s‖²
     floor = 1e-3 * mixture_power.sum(2) + 1e-12  # so that a silent source cannot outweigh the rest

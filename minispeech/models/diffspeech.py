@@ -133,17 +133,10 @@ class Conv(nn.Conv1d):
     def forward(self, x: Tensor) -> Tensor:
         if self.kernel_size[0] == 1:
             return F.linear(x, self.weight[..., 0], self.bias)
+        image, weight = x[:, None].permute(0, 3, 1, 2), self.weight[:, :, None]  # channels last, one pixel high
         padding = self.dilation[0] * (self.kernel_size[0] // 2)
-        y = F.conv2d(
-            x[:, None].permute(0, 3, 1, 2),
-            self.weight[:, :, None],
-            self.bias,
-            1,
-            (0, padding),
-            (1, self.dilation[0]),
-            self.groups,
-        )
-        return y[:, :, 0].mT
+        y = F.conv2d(image, weight, self.bias, 1, (0, padding), (1, self.dilation[0]), self.groups)
+        return y.permute(0, 2, 3, 1).flatten(1, 2)
 
 
 class Block(nn.Module):
