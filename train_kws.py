@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from minispeech import checkpoint, flags
 from minispeech.data import demo, keywords, scenes
@@ -28,7 +29,7 @@ RECIPES = {
         beta2=0.98,
         lr=3e-3,
         weight_decay=0.1,
-        validate_every=2000,
+        validate_every=3000,
     ),
     "paper": dict(
         steps=150_000, batch_size=20, lr=5e-4, decay="constant", warmup_steps=0, clip_norm=0.0, validate_every=3000
@@ -59,7 +60,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         type=flags.POSITIVE,
         default=1.0,
         metavar="PER_HOUR",
-        help="an hour for each keyword; sets the thresholds",
+        help="an hour, over all keywords; sets the thresholds",
     )
     add("--states", type=flags.number(int, 2, 16), default=4, help="ordered states in each keyword")
     add("--detection-weight", type=flags.SIZE, default=0.0, help="of the loss on each scene's best score")
@@ -145,17 +146,11 @@ def validate(trainer: Trainer, model: DFSMN, valid_set: scenes.Scenes, args: arg
         peaks += zip(said.tolist(), scores.amax(1).tolist(), strict=True)
         if len(rows) == 1 and trainer.is_writer:
             shown = said.sum(1).argsort(descending=True)[:3]
-            panels = (
-                features[:, :, 0, : scenes.FEATURES.n_mels],
-                torch.eye(logits.shape[2])[labels.cpu()],
-                logits.softmax(2),
-            )
+            panels = features[:, :, 0, : scenes.FEATURES.n_mels], F.one_hot(labels, logits.shape[2]), logits.softmax(2)
             with trainer.samples() as folder:
-                save_picture(
-                    folder / "posteriors.png", *(panel[shown.to(panel.device)].flatten(0, 1) for panel in panels)
-                )
+                save_picture(folder / "posteriors.png", *(panel[shown].flatten(0, 1) for panel in panels))
     truth, best = map(np.array, zip(*trainer.gather(peaks), strict=True))  # both (scenes, keywords)
-    allowed = args.false_alarms * len(truth) * SCENE_HOURS
+    allowed = args.false_alarms / len(args.keywords) * len(truth) * SCENE_HOURS
     thresholds = np.array([calibrate(scores, allowed) for scores in best[~truth.any(1)].T])
     trainer.extra["thresholds"] = dict(zip(args.keywords, thresholds.tolist(), strict=True))
     missed = (best < thresholds)[truth]
@@ -169,18 +164,9 @@ def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
     init = checkpoint.load(args.init, "kws") if args.init else None
     train_set, valid_set = prepare(args)
-    classes = [
-        "filler",
-        *(f"{keyword} {state + 1}/{args.states}" for keyword in args.keywords for state in range(args.states)),
-    ]
-    sizes = flags.sizes(
-        args,
-        DFSMN,
-        PRESETS,
-        init and init["config"]["model"],
-        n_features=scenes.SPLICE * scenes.FEATURES.n_mels,
-        n_classes=len(classes),
-    )
+    classes = ["filler", *(f"{word} {n + 1}/{args.states}" for word in args.keywords for n in range(args.states))]
+    fixed = dict(n_features=scenes.SPLICE * scenes.FEATURES.n_mels, n_classes=len(classes))
+    sizes = flags.sizes(args, DFSMN, PRESETS, init and init["config"]["model"], **fixed)
     config = dict(model=sizes, features=asdict(scenes.FEATURES), keywords=args.keywords, n_states=args.states)
     config["data"] = dict(
         train=train_set.sounds.fingerprint(),

@@ -18,7 +18,7 @@ from .rooms import random_room
 FEATURES = MelSettings(RATE, n_fft=512, window=512, hop=320, n_mels=40, low_hz=60, high_hz=7600)
 SPLICE, STRIDE = 3, 2  # a row holds three mel frames, and there are 25 rows a second
 SAMPLES = 49152  # a scene: about 3 s, and a quick FFT size
-SCENES_PER_ROOM = 8
+SCENES_PER_ROOM = 16
 Range = tuple[float, float]
 
 
@@ -55,19 +55,19 @@ def row_span(settings: MelSettings) -> tuple[int, int]:
     return STRIDE * settings.hop, (SPLICE - 1) * settings.hop + settings.n_fft
 
 
-@functools.lru_cache(maxsize=64)
-def _read_positions(percent: int) -> tuple[np.ndarray, np.ndarray]:
-    whole, hundredths = np.divmod(np.arange(SAMPLES) * percent, 100)
-    return whole, hundredths.astype(np.float32) / 100
+@functools.lru_cache(maxsize=128)
+def _read_positions(percent: int) -> tuple[Tensor, Tensor]:
+    hundredths = torch.arange(SAMPLES, dtype=torch.int32) * percent
+    return hundredths // 100, hundredths % 100 / 100
 
 
 def _at_speed(wave: np.ndarray, speed: float) -> np.ndarray:
     """At most a scene's worth, by linear interpolation, with the speed rounded up to a hundredth."""
-    samples, percent = torch.tensor(wave[:, 0]).float().numpy(), math.ceil(100 * speed)
+    samples, percent = torch.tensor(wave[:, 0]).float(), math.ceil(100 * speed)
     if percent == 100:
-        return samples[:SAMPLES]
+        return samples[:SAMPLES].numpy()
     whole, fraction = (values[: (len(wave) - 1) * 100 // percent] for values in _read_positions(percent))
-    return samples.take(whole) + fraction * np.diff(samples).take(whole)
+    return samples.index_select(0, whole).lerp_(samples[1:].index_select(0, whole), fraction).numpy()
 
 
 def _excerpt(groups: Sequence[Clips], samples: int, speed: float, rng: np.random.Generator) -> np.ndarray:
@@ -185,8 +185,6 @@ class Scenes:
 
     def _room(self, stage: Stage, n_mics: int, rng: np.random.Generator) -> Tensor:
         """Spectra (3, mics, bins) of unit mean power, from the talker, the noise and the loudspeaker."""
-        if (self.training and rng.random() < 0.05) or (n_mics == 1 and rng.random() < 0.35):
-            return torch.ones(3, n_mics, 1, device=self.device)  # a close microphone hears no room
         if self.measured:
             chosen = (self.measured[index] for index in rng.integers(len(self.measured), size=3))
             responses = [response[np.arange(n_mics) % len(response)] for response in chosen]
@@ -200,9 +198,12 @@ class Scenes:
 
     def _heard(self, labels: np.ndarray, stage: Stage, n_mics: int, rng: np.random.Generator) -> Tensor:
         """Waves (scenes, mics, samples) in one room. Fills in `labels` (scenes, samples)."""
-        tracks, room = np.zeros((len(labels), 2, SAMPLES), np.float32), self._room(stage, n_mics, rng)
+        tracks = np.zeros((len(labels), 2, SAMPLES), np.float32)
         echoes = [self._scene(*scene, stage, rng) for scene in zip(tracks, labels, strict=True)]
         tracks *= (10 ** (rng.uniform(*stage.level_db, (len(labels), 1, 1)) / 20)).astype(np.float32)
+        if (self.training and rng.random() < 0.05) or (n_mics == 1 and rng.random() < 0.35):
+            return on_device(tracks.sum(1, keepdims=True), self.device).expand(-1, n_mics, -1)  # close: no room
+        room = self._room(stage, n_mics, rng)
         # The convolution is circular: the reverberation of a scene's end stands for sound before its start.
         talker, background = torch.fft.rfft(on_device(tracks, self.device))[:, :, None].unbind(1)
         heard = talker * room[0]

@@ -25,7 +25,7 @@ __all__ = ["DFSMN", "PRESETS", "detection_loss", "frame_loss", "keyword_scores"]
 
 MAX_GAP_ROWS = 12  # between two states of a keyword, in training and in detection
 PRESETS: dict[str, dict[str, Any]] = {
-    "small": dict(width=128, memory_width=80, left=6, right=1, n_units=5, select_after=0, residual=True),
+    "small": dict(width=152, memory_width=80, left=6, right=1, n_units=5, select_after=0, residual=True),
     "paper": dict(width=144, memory_width=68, left=16, right=1, n_units=5, select_after=4, residual=False),
 }
 
