@@ -5,7 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from . import __version__, audio, commands, flags
+from . import __version__, audio, flags
+from .commands import run_encode, run_evaluate, run_export, run_plot, run_separate, run_spot, run_synthesize
 from .errors import clean_exit
 from .trainer import pick_device
 
@@ -36,43 +37,27 @@ def parser() -> argparse.ArgumentParser:
         ),
     }
 
-    def command(run: Callable[[argparse.Namespace], None], summary: str, *names: str) -> Callable[..., Any]:
+    def command(run: Callable[[argparse.Namespace], None], summary: str, names: str = "") -> Callable[..., Any]:
         sub = table.add_parser(run.__name__.removeprefix("run_"), help=summary, description=summary, allow_abbrev=False)
         sub.set_defaults(run=run)
-        for name in names:
+        for name in names.split():
             sub.add_argument(name, **shared[name])
         return sub.add_argument
 
-    add = command(
-        commands.run_encode, "audio to discrete units, 50 a second", "checkpoint", "inputs", "--out", "--device"
-    )
+    add = command(run_encode, "audio to discrete units, 50 a second", "checkpoint inputs --out --device")
     add("--context", action="store_true", help="also write STEM.context.npy (default: off)")
     add("--unquantized", action="store_true", help="also write STEM.unquantized.npy (default: off)")
     add("--merge", action="store_true", help="also write merged.txt, of UNIT:FRAMES runs (default: off)")
     add("--zerospeech", action="store_true", help="also write zerospeech/STEM.txt, a vector a line (default: off)")
 
-    add = command(
-        commands.run_separate,
-        "a mixture to a file for each speaker",
-        "checkpoint",
-        "inputs",
-        "--out",
-        "--device",
-        "--seed",
-    )
+    add = command(run_separate, "a mixture to a file for each speaker", "checkpoint inputs --out --device --seed")
     add("--speakers", type=flags.number(int, 2, 6), metavar="N", help="how many (default: as in training)")
     add("--hard", action="store_true", help="give each bin to one speaker (default: soft masks)")
     add("--masks", action="store_true", help="also write STEM_masks.npy: speakers, frames, bins (default: off)")
     add("--picture", action="store_true", help="also draw the first 4 s as STEM.png (default: off)")
 
     add = command(
-        commands.run_synthesize,
-        "text to speech, a file for each line",
-        "checkpoint",
-        "--out",
-        "--device",
-        "--seed",
-        "--sampling-steps",
+        run_synthesize, "text to speech, a file for each line", "checkpoint --out --device --seed --sampling-steps"
     )
     source = add.__self__.add_mutually_exclusive_group(required=True)  # type: ignore[attr-defined]
     source.add_argument("--text", help="what to say")
@@ -89,23 +74,13 @@ def parser() -> argparse.ArgumentParser:
     add("--save-mel", action="store_true", help="also write NNNN.npy (mels, frames) for another vocoder (default: off)")
 
     add = command(
-        commands.run_spot,
-        "find keywords; the INPUT - is 16-bit PCM on standard input",
-        "checkpoint",
-        "inputs",
-        "--device",
-        "--threshold",
+        run_spot, "find keywords; the INPUT - is 16-bit PCM on standard input", "checkpoint inputs --device --threshold"
     )
     add("--rate", type=flags.COUNT, default=16000, metavar="HZ", help="of standard input (default: 16000)")
     add("--channels", type=flags.COUNT, default=1, help="of standard input (default: 1)")
 
     add = command(
-        commands.run_evaluate,
-        "a checkpoint's standard scores, as JSON",
-        "checkpoint",
-        "--device",
-        "--threshold",
-        "--sampling-steps",
+        run_evaluate, "a checkpoint's standard scores, as JSON", "checkpoint --device --threshold --sampling-steps"
     )
     add("--data", type=Path, required=True, metavar="CORPUS", help="what to score; only its test split if it has one")
     add("--cache", type=Path, metavar="DIR", help="for features (default: as in training)")
@@ -115,11 +90,11 @@ def parser() -> argparse.ArgumentParser:
     add("--negatives", type=Path, nargs="+", metavar="CORPUS", help="keywords: more audio without them (default: none)")
     add("--det", type=Path, metavar="PNG", help="keywords: draw misses against false alarms (default: no picture)")
 
-    add = command(commands.run_plot, "draw and compare training curves")
+    add = command(run_plot, "draw and compare training curves")
     add("runs", type=Path, nargs="+", metavar="RUN", help="a run folder")
     add("--out", type=Path, metavar="PNG", help="the picture (default: curves.png in the first run)")
 
-    add = command(commands.run_export, "a keyword model as streaming ONNX", "checkpoint")
+    add = command(run_export, "a keyword model as streaming ONNX", "checkpoint")
     add("--out", type=Path, metavar="FILE", help="the graph (default: beside the checkpoint)")
     add("--channels", type=flags.number(int, 1, audio.MAX_CHANNELS), default=1, help="microphones (default: 1)")
     return top

@@ -52,9 +52,8 @@ def load(corpus: Corpus, settings: MelSettings, phonemes: bool, folder: Path | N
             raise InputError(f"{u.path}: no transcript")
         if u.path.suffix == ".npy":
             mel = read_dump(u.path, settings.n_mels, mel_axis=1)
-            frames = np.pad(
-                mel * scaler[1] + scaler[0] if scaler and "org" not in u.path.parts else mel, ((0, 0), (0, 1))
-            )
+            mel = mel * scaler[1] + scaler[0] if scaler and "org" not in u.path.parts else mel
+            frames = np.pad(mel, ((0, 0), (0, 1)))  # no pitch
         else:
             frames = analyse(read_sound(u, settings.rate), settings).numpy()
         seconds = len(frames) * settings.hop / settings.rate
@@ -118,13 +117,8 @@ class SentenceBatches:
         items, f0 = [], []
         for member in self._order[self.edges[index] : self.edges[index + 1]]:
             u, frames = self.clips.utterances[member], torch.tensor(self.clips[member]).float()
-            items.append(
-                (
-                    to_tokens(split_symbols(u.text, self.phonemes), self.symbols),
-                    frames[:, :-1],
-                    self.speakers[u.speaker],
-                )
-            )
+            tokens = to_tokens(split_symbols(u.text, self.phonemes), self.symbols)
+            items.append((tokens, frames[:, :-1], self.speakers[u.speaker]))
             f0.append(frames[:, -1])
         batch = collate(items, self.r)
         return (*batch[:4], pad_sequence(f0, True), batch[5]) if self.with_pitch else batch

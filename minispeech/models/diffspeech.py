@@ -46,6 +46,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         dilation_cycle=2,
         shallow_steps=20,
         residual_std=0.12,
+        temperature=0.8,
     ),
     "paper": {},
 }
@@ -319,11 +320,12 @@ class DiffSpeech(nn.Module):
         diffusion_steps: int = 100,
         shallow_steps: int = 71,  # K: synthesis noises the auxiliary mel this far
         residual_std: float = 0.0,  # how far real mels lie from auxiliary ones, with mels scaled to ±1; 0 is off
+        temperature: float = 1.0,  # scales the noise that synthesis draws
     ) -> None:
         super().__init__()
         if mixer not in ("attention", "conv") or not 1 <= shallow_steps <= diffusion_steps:
             raise ValueError("mixer must be 'attention' or 'conv', and shallow_steps from 1 to diffusion_steps")
-        self.shallow_steps, self.residual_std = shallow_steps, residual_std
+        self.shallow_steps, self.residual_std, self.temperature = shallow_steps, residual_std, temperature
         self.auxiliary = FastSpeech(
             n_symbols,
             n_speakers,
@@ -416,9 +418,8 @@ class DiffSpeech(nn.Module):
 
         def noise(index: int) -> Tensor:  # the same for a frame whatever else is in the batch; torch draws in sixteens
             generator = torch.Generator().manual_seed(seed * (len(self.alpha_bar) + 1) + index)
-            return torch.randn(-(-smooth.shape[1] // 16) * 16, smooth.shape[2], generator=generator)[
-                : smooth.shape[1]
-            ].to(smooth)
+            drawn = torch.randn(-(-smooth.shape[1] // 16) * 16, smooth.shape[2], generator=generator)
+            return self.temperature * drawn[: smooth.shape[1]].to(smooth)
 
         count = min(sampling_steps or self.shallow_steps, self.shallow_steps)
         steps = [round(self.shallow_steps * (count - i) / count) - 1 for i in range(count + 1)]  # K - 1 down to -1
