@@ -107,7 +107,7 @@ def as_wave(wave: np.ndarray, rate: int) -> np.ndarray:
     wave = wave[:, None] if wave.ndim == 1 else wave
     check_format(rate, wave.shape[1], f"audio of shape (samples, channels) = {wave.shape}")
     if wave.dtype.kind in "iu":
-        wave = wave / 2.0 ** (8 * wave.itemsize - 1) - (wave.dtype.kind == "u")
+        return (wave / 2.0 ** (8 * wave.itemsize - 1) - (wave.dtype.kind == "u")).astype(np.float32)
     if not np.isfinite(wave).all():
         raise InputError("audio has non-finite samples (NaN or infinity)")
     return wave.astype(np.float32, copy=False)
