@@ -47,13 +47,9 @@ def long_mixture(separator: Separator, sources: np.ndarray) -> dict[str, float]:
     """Mean SI-SDR improvements over 4 s windows, and changes of the better order from one window to the next."""
     pieces = np.split(sources, sources.shape[1] // WINDOW, 1)
     outputs = np.split(separator(sources.sum(0), RATE), len(pieces), 1)
-    gains = np.array(  # (windows, order)
-        [
-            [np.mean(list(map(si_sdr, out[::order], piece))) for order in (1, -1)]
-            - np.mean([si_sdr(piece.sum(0), source) for source in piece])
-            for out, piece in zip(outputs, pieces, strict=True)
-        ]
-    )
+    pairs = zip(outputs, pieces, strict=True)
+    gains = np.array([[np.mean(list(map(si_sdr, out[::order], piece))) for order in (1, -1)] for out, piece in pairs])
+    gains -= [[np.mean([si_sdr(piece.sum(0), source) for source in piece])] for piece in pieces]  # (windows, order)
     apart = [si_sdr_improvement(separator(piece.sum(0), RATE), piece, piece.sum(0)) for piece in pieces]
     half = sources.shape[1] // 2
     paused = separator(np.insert(sources.sum(0), half, np.zeros(6 * RATE)), RATE)

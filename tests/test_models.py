@@ -247,7 +247,7 @@ def test_free_running_repeats_teacher_forcing_on_its_own_output():
 @pytest.mark.parametrize("sampling_steps", [None, 20])
 def test_samplers_draw_from_the_distribution_of_an_exact_denoiser(sampling_steps):
     model = diffspeech.DiffSpeech(
-        **diffspeech.PRESETS["small"] | dict(residual_std=0.2, shallow_steps=50, denoiser_width=8)
+        **diffspeech.PRESETS["small"] | dict(residual_std=0.2, shallow_steps=50, denoiser_width=8, temperature=1.0)
     )
     torch.nn.init.zeros_(model.denoiser.out.bias)  # what is left is exact for mels that are N(smooth, 0.2²)
     smooth = torch.full((1, 200, 80), 0.1)
