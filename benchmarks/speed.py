@@ -115,6 +115,8 @@ def trained(name: str, device: str, folder: Path) -> Path:
 def percent_outside(run: Path, whole: bool) -> float:
     """Of a run's time, what is not the forward pass, backward pass or update: in all, or from its tenth step on."""
     rows = [row for row in read_log(run) if row["split"] == "train" and (whole or row["step"] >= 10)]
+    if len(rows) < 2:
+        raise SystemExit(f"error: {run}: too few training lines in log.jsonl; give a run folder")
     rows = [dict(step=0, seconds=0.0)] * whole + rows
     inside_s = sum((b["step"] - a["step"]) * b["step_seconds"] for a, b in zip(rows, rows[1:], strict=False))
     return 100 * (1 - inside_s / (rows[-1]["seconds"] - rows[0]["seconds"]))
