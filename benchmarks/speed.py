@@ -51,10 +51,17 @@ def peer(module: str) -> Any:
         print(f"{module} is not installed, so it is not compared", file=sys.stderr)
 
 
+def product_rate(device: str) -> float:
+    """Operations a second at the best of several sizes, since any one may suit the cache badly."""
+    rates = []
+    for size in (600, 1000, 1500, 2000) if device == "cpu" else (2048, 4096, 8192):
+        a, b = torch.randn(2, size, size, device=device)
+        rates.append(2 * size**3 / seconds(functools.partial(torch.mm, a, b.T), device, budget_s=1.0))
+    return max(rates)
+
+
 def step_times(device: str, folder: Path) -> Iterator[Measure]:
-    size = 2048 if device == "cpu" else 8192
-    square = torch.randn(size, size, device=device)
-    rate = 2 * size**3 / seconds(lambda: square @ square, device)
+    rate = product_rate(device)
     for preset in ("paper", "small"):
         for name, build in steps.CASES.items():
             model, loss, optimizer = build(preset, device)
