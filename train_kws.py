@@ -24,7 +24,7 @@ RECIPES = {
         steps=6000,
         batch_size=32,
         detection_weight=0.2,
-        cpu_workers=1,
+        workers=1,
         optimizer="soap",
         beta2=0.98,
         lr=3e-3,
@@ -124,10 +124,11 @@ def prepare(args: argparse.Namespace) -> tuple[scenes.Scenes, scenes.Scenes]:
     hours = sum(int(clips.lengths.sum()) for clips in valid.speech) / keywords.RATE / 3600
     wanted_hours = min(2 / args.false_alarms, 3 * hours)  # each recording in up to three scenes
     n_batches = args.valid_batches or max(math.ceil(wanted_hours / SCENE_HOURS / args.batch_size), 8)
-    if args.false_alarms * (hours := min(hours, n_batches * args.batch_size * SCENE_HOURS)) < 1:
+    heard_hours = min(hours, n_batches * args.batch_size * SCENE_HOURS)
+    if args.false_alarms * heard_hours < 1:
         warn(
-            f"{60 * hours:.1f} minutes of held-out speech are too little to calibrate {args.false_alarms:g} false "
-            "alarms an hour; expect more, or add --negatives"
+            f"{60 * heard_hours:.1f} minutes of held-out speech are too little to calibrate {args.false_alarms:g} "
+            "false alarms an hour; expect more, or add --negatives"
         )
     rooms = keywords.measured_rooms(args.rooms) if args.rooms else []
     shape, array = (args.epoch_batches, args.batch_size, args.states), (args.single_rate, args.mics, args.mic_spacing)

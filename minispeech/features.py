@@ -42,9 +42,9 @@ MELS = {
 }
 
 
-def on_device(array: np.ndarray | Tensor, device: str) -> Tensor:
+def on_device(array: np.ndarray, device: str) -> Tensor:
     """From pinned memory the copy to a GPU does not wait for the work queued there."""
-    tensor = torch.as_tensor(array)
+    tensor = torch.from_numpy(array)
     return tensor.pin_memory().to(device, non_blocking=True) if device.startswith("cuda") else tensor.to(device)
 
 

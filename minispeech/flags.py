@@ -156,8 +156,8 @@ def parse(flags: argparse.ArgumentParser, argv: list[str] | None, task: str, rec
         args.steps, args.minutes = None, args.minutes or (None if args.epochs else 1.0)
     if given.validate_every is None and args.epochs:
         args.validate_every = 0
-    if args.workers is None:
-        args.workers = 0 if pick_device(args.device).type == "cuda" else recipes[name].get("cpu_workers", 0)
+    if given.workers is None:
+        args.workers = 0 if pick_device(args.device).type == "cuda" else args.workers or 0
     if args.tensorboard:
         optional("tensorboard", "tensorboard")
     args.task = task

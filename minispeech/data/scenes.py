@@ -121,7 +121,7 @@ class Scenes:
         kind = rng.integers(4 + 2 * bool(self.sounds.speech)) if self.training else 3
         if kind > 3:  # a near miss: two fifths of the word are other speech
             first = margin + int(word * rng.choice([0, 0.3, 0.6]))
-            wave, span = wave.copy(), slice(first, first + int(0.4 * word))
+            span = slice(first, first + int(0.4 * word))
             wave[span] = labels[first:] = 0
             self._fill(wave[span], self.sounds.speech, stage.speed, 1.0, rng)
             return wave, labels

@@ -48,7 +48,7 @@ class Unit(nn.Module):
         """(B, T, width) -> the same."""
         shrunk = F.pad(self.shrink(x), (0, 0, self.left - 1, self.right))
         kernel = (self.taps + self.present)[..., None]
-        # Laid out as a channels-last image, one pixel wide: three times quicker than conv1d, with no copy.
+        # Laid out as a channels-last image, one pixel wide, which needs no copy and has the quickest CPU kernel.
         memory = F.conv2d(shrunk[:, :, None].permute(0, 3, 1, 2), kernel, groups=len(kernel))
         y = self.expand(memory.permute(0, 2, 3, 1).flatten(1, 2)).relu()
         return x + y if self.residual else y
