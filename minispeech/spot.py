@@ -60,7 +60,9 @@ def calibrate(negative_scores: np.ndarray, allowed_alarms: float) -> float:
     count = min(max(TAIL_SCORES, math.ceil(allowed_alarms)), len(ranked) - 1)
     if count < 1:
         return MIN_THRESHOLD
-    logit = ranked[count] + (ranked[:count] - ranked[count]).mean() * math.log(count / allowed_alarms)
+    # log((count + 1) / allowed_alarms) if the fit were exact; this also allows for its being made from few scores.
+    multiple = count * (((count + 1) / allowed_alarms) ** (1 / count) - 1)
+    logit = ranked[count] + multiple * (ranked[:count] - ranked[count]).mean()
     return max(float(logit.sigmoid()), MIN_THRESHOLD)
 
 

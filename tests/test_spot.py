@@ -74,7 +74,7 @@ def test_all_states_are_needed_in_order(order, fires):
 def test_calibration_gives_the_chosen_rate_on_fresh_audio():
     rng = np.random.default_rng(0)
     alarms = [(rng.random(300) >= spot.calibrate(rng.random(300), 3)).sum() for _ in range(500)]
-    assert np.mean(alarms) == pytest.approx(3, abs=0.5)
+    assert np.mean(alarms) == pytest.approx(3, abs=0.35)
     assert spot.calibrate(np.array([0.1, 0.2]), 1) == spot.calibrate(np.array([]), 1) == spot.MIN_THRESHOLD
 
 

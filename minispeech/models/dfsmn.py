@@ -54,12 +54,11 @@ class Unit(nn.Module):
         return x + y if self.residual else y
 
     def stream(self, x: Tensor, real: Tensor, past: Tensor, waiting: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """`forward`, `right` frames late. Frames that are not `real` stand for its zero padding."""
-        count = x.shape[1]
-        shrunk, delayed = torch.cat([past, self.shrink(x) * real], 1), torch.cat([waiting, x], 1)
-        taps = (self.taps + self.present).squeeze(1)  # for a few frames this is far quicker than a convolution
-        y = self.expand((shrunk.unfold(1, self.left + self.right, 1) * taps).sum(3)).relu()
-        return delayed[:, :count] + y if self.residual else y, shrunk[:, count:], delayed[:, count:]
+        """`forward` on (T, C, width), `right` frames late. Frames that are not `real` stand for its zero padding."""
+        count, shrunk, delayed = x.shape[0], torch.cat([past, self.shrink(x) * real]), torch.cat([waiting, x])
+        kernel = (self.taps + self.present).permute(2, 1, 0)  # for a few frames this is quicker than a convolution
+        y = self.expand((shrunk.unfold(0, self.left + self.right, 1).movedim(3, 1) * kernel).sum(1)).relu()
+        return delayed[:count] + y if self.residual else y, shrunk[count:], delayed[count:]
 
 
 class DFSMN(nn.Module):
@@ -98,13 +97,13 @@ class DFSMN(nn.Module):
         return self.decision(x)
 
     def empty_cache(self, channels: int) -> list[Tensor]:
-        cache = [self.mean.new_zeros(self.delay)]  # which of the latest frames were real
+        cache = [self.mean.new_zeros(self.delay, 1, 1)]  # which of the latest frames were real
         for index, unit in enumerate(self.units):
-            rows = channels if index <= self.select_after else 1
+            mics = channels if index <= self.select_after else 1
             memory_width, width = unit.shrink.weight.shape
             cache += [
-                self.mean.new_zeros(rows, unit.left - 1 + unit.right, memory_width),
-                self.mean.new_zeros(rows, unit.right, width),
+                self.mean.new_zeros(unit.left - 1 + unit.right, mics, memory_width),
+                self.mean.new_zeros(unit.right, mics, width),
             ]
         return cache
 
@@ -113,15 +112,15 @@ class DFSMN(nn.Module):
 
         `real` (T,) is 1 for audio. To get the last logits out, send `self.delay` more frames with `real` 0.
         """
-        count, real = features.shape[0], torch.cat([cache[0], real])
-        x = self.input((features.transpose(0, 1) - self.mean) / self.std).relu()
+        count, real = features.shape[0], torch.cat([cache[0], real.view(-1, 1, 1)])
+        x = self.input((features - self.mean) / self.std).relu()
         new_cache = [real[count:]]
         for index, unit in enumerate(self.units):
             late = self.delay - index * unit.right
-            x, *kept = unit.stream(x, real[late : late + count, None], *cache[1 + 2 * index : 3 + 2 * index])
-            x = x.amax(0, keepdim=True) if index == self.select_after else x
+            x, *kept = unit.stream(x, real[late : late + count], *cache[1 + 2 * index : 3 + 2 * index])
+            x = x.amax(1, keepdim=True) if index == self.select_after else x
             new_cache += kept
-        return self.decision(x[0]), new_cache
+        return self.decision(x.squeeze(1)), new_cache
 
 
 def frame_loss(logits: Tensor, labels: Tensor) -> Tensor:
