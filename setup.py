@@ -19,7 +19,7 @@ setup(
     packages=["minispeech", "minispeech.data", "minispeech.models"],
     package_data={"minispeech": ["py.typed"]},
     py_modules=[f"train_{task}" for task in TASKS],
-    install_requires=["torch>=2.6", "numpy>=1.24", "tqdm", "soundfile>=0.12"],
+    install_requires=["torch>=2.6", "numpy>=1.24", "tqdm", "soundfile>=0.13"],
     extras_require=EXTRAS | {"test": CHECKS + [package for extra in EXTRAS.values() for package in extra]},
     entry_points={
         "console_scripts": [

@@ -52,11 +52,7 @@ RECIPES = {
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = flags.parser(__doc__, monitor="cpc_loss")
     add = parser.add_argument_group("units").add_argument
-    add(
-        "--features",
-        choices=crops.FEATURES,
-        help="log mels standardised in each recording, or upstream's; --init keeps its own",
-    )
+    add("--features", choices=crops.FEATURES, help="mels standardised by recording, or upstream's; --init overrides")
     add("--batch-speakers", type=flags.COUNT, help="speakers in a batch")
     add("--batch-crops", type=flags.COUNT, help="crops of each speaker")
     add("--crop-frames", type=flags.number(int, crops.MIN_FRAMES), help="10 ms frames in a crop")
@@ -81,19 +77,14 @@ def validate(trainer: Trainer, encoder: Encoder, criterion: CPCLoss, valid_set: 
     for mels in trainer.held_out(valid_set):
         z, c, vq_loss, _ = encoder(mels)
         cpc_loss, accuracy = criterion(z, c, valid_set.n_speakers)
-        rows.append(
-            (len(mels), dict(cpc_loss=cpc_loss, vq_loss=vq_loss, accuracy=accuracy.mean(), step_accuracy=accuracy))
-        )
+        scores = dict(cpc_loss=cpc_loss, vq_loss=vq_loss, accuracy=accuracy.mean(), step_accuracy=accuracy)
+        rows.append((len(mels), scores))
         units = encoder.quantizer.nearest(z).cpu()
         counts.append(units.flatten().bincount(minlength=n_codes).tolist())
-        if len(rows) == 1 and trainer.is_writer:  # each unit takes its colour from its code
-            with trainer.samples() as folder:
-                save_picture(
-                    folder / "units.png",
-                    mels[:3].mT.flatten(0, 1),
-                    z[:3, :, None, :3].flatten(0, 1).tanh(),
-                    z[:3].flatten(0, 1),
-                )
+        if len(rows) == 1 and trainer.is_writer:
+            codes = z[:3].flatten(0, 1)
+            with trainer.samples() as folder:  # each unit takes its colour from its code
+                save_picture(folder / "units.png", mels[:3].mT.flatten(0, 1), codes[:, None, :3].tanh(), codes)
     used = torch.tensor(trainer.gather(counts)).sum(0)
     scores = trainer.mean(rows) | dict(perplexity=float(perplexity(used)), codes_in_use=float(used.count_nonzero()))
     if trainer.progress > 0.1 and scores["perplexity"] < 0.1 * min(n_codes, int(used.sum()) / 10):
@@ -111,19 +102,10 @@ def main(argv: list[str] | None = None) -> None:
     kind = init["config"]["features"] if init else args.features
     train_set, valid_set = prepare(args, kind)
     sizes = flags.sizes(args, Encoder, PRESETS, init and init["config"]["model"], n_mels=crops.FEATURES[kind].n_mels)
-    loss_sizes = dict(
-        z_dim=sizes["z_dim"],
-        c_dim=sizes["c_dim"],
-        n_steps=args.predict_steps,
-        n_negatives=args.negatives,
-        spare=args.spare_steps,
-    )
-    config = dict(
-        model=sizes,
-        loss=loss_sizes,
-        features=kind,
-        data=dict(train=train_set.clips.fingerprint(), valid=valid_set.clips.fingerprint()),
-    )
+    loss_sizes = dict(z_dim=sizes["z_dim"], c_dim=sizes["c_dim"], n_steps=args.predict_steps)
+    loss_sizes |= dict(n_negatives=args.negatives, spare=args.spare_steps)
+    data = dict(train=train_set.clips.fingerprint(), valid=valid_set.clips.fingerprint())
+    config = dict(model=sizes, loss=loss_sizes, features=kind, data=data)
     encoder, criterion = Encoder(**sizes), CPCLoss(**loss_sizes)
     model = nn.ModuleDict(dict(encoder=encoder, criterion=criterion))
     if args.compile:
@@ -140,15 +122,8 @@ def main(argv: list[str] | None = None) -> None:
                 cpc_loss, accuracy = criterion(z, c, train_set.n_speakers)
             trainer.backward(cpc_loss + vq_loss)
             trainer.step()
-            in_use = encoder.quantizer.in_use()
-            trainer.log(
-                cpc_loss=cpc_loss,
-                vq_loss=vq_loss,
-                accuracy=accuracy.mean(),
-                step_accuracy=accuracy,
-                perplexity=batch_perplexity,
-                codes_in_use=in_use,
-            )
+            trainer.log(cpc_loss=cpc_loss, vq_loss=vq_loss, accuracy=accuracy.mean(), step_accuracy=accuracy)
+            trainer.log(perplexity=batch_perplexity, codes_in_use=encoder.quantizer.in_use())
             if trainer.validation_due:
                 trainer.checkpoint(validate(trainer, encoder, criterion, valid_set))
     trainer.say(flags.how_to_use("encode", args, valid_set.clips.utterances[0].path, "--out", "units"))

@@ -61,12 +61,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--loss", choices=("kmeans", "classic"), help="the error of the masks from k-means, or the l2 affinity loss")
     add("--batch-size", type=flags.COUNT, help="mixtures in a batch")
     add("--seconds", type=flags.number(float, 0.1, 600), help="the longest training mixture")
-    add(
-        "--speed-range",
-        type=flags.number(float, 0, 0.5),
-        default=0.2,
-        help="the natural log of the largest change of speed",
-    )
+    add("--speed-range", type=flags.number(float, 0, 0.5), default=0.2, help="the natural log of the largest speed-up")
     return flags.parse(parser, argv, "dcnet", RECIPES)
 
 

@@ -35,60 +35,28 @@ RECIPES = {
         steps=150_000, batch_size=20, lr=5e-4, decay="constant", warmup_steps=0, clip_norm=0.0, validate_every=3000
     ),
 }
+RANGES = ", ".join(asdict(scenes.STAGES["easy"]))
 SCENE_HOURS = scenes.SAMPLES / keywords.RATE / 3600
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = flags.parser(__doc__, monitor="loss")
     add = parser.add_argument_group("keyword spotting").add_argument
-    add(
-        "--keywords",
-        nargs="+",
-        metavar="WORD",
-        help=f"folders in --data; the rest are negatives (default: {demo.KEYWORD}, the demo's)",
-    )
+    add("--keywords", nargs="+", metavar="WORD", help="folders in --data; the rest are negatives (default: the demo's)")
     add("--negatives", type=Path, nargs="+", metavar="CORPUS", help="speech without the keywords (default: none)")
     add("--noise", type=Path, nargs="+", metavar="DIR", help="recordings of noise (default: synthetic hiss)")
-    add(
-        "--rooms",
-        type=Path,
-        metavar="DIR",
-        help="measured impulse responses, a channel a microphone (default: simulated)",
-    )
-    add(
-        "--false-alarms",
-        type=flags.POSITIVE,
-        default=1.0,
-        metavar="PER_HOUR",
-        help="an hour, over all keywords; sets the thresholds",
-    )
+    add("--rooms", type=Path, metavar="DIR", help="impulse responses, a channel a microphone (default: simulated)")
+    add("--false-alarms", type=flags.POSITIVE, default=1.0, help="an hour, over all keywords; sets the thresholds")
     add("--states", type=flags.number(int, 2, 16), default=4, help="ordered states in each keyword")
     add("--detection-weight", type=flags.SIZE, default=0.0, help="of the loss on each scene's best score")
     add("--mics", type=flags.number(int, 1, 16), default=2, help="microphones in a multi-channel scene")
-    add(
-        "--mic-spacing",
-        type=flags.number(float, 0, 1),
-        default=0.1,
-        metavar="METRES",
-        help="metres between microphones",
-    )
+    add("--mic-spacing", type=flags.number(float, 0, 1), default=0.1, help="metres between microphones")
     add("--single-rate", type=flags.SHARE, default=0.5, help="the share of batches with one channel")
     add("--batch-size", type=flags.COUNT, help="scenes of 3 s in a batch")
     add("--epoch-batches", type=flags.COUNT, default=300, help="batches in an epoch")
-    add(
-        "--valid-batches",
-        type=flags.COUNT,
-        help="batches of validation scenes (default: to suit --false-alarms and the audio)",
-    )
-    add(
-        "--stage",
-        type=flags.setting,
-        nargs="+",
-        action="extend",
-        metavar="STAGE.RANGE=LOW,HIGH",
-        help=f"such as hard.snr_db=-10,5; the ranges are {', '.join(asdict(scenes.STAGES['easy']))} (default: see "
-        "docs/kws.md)",
-    )
+    add("--valid-batches", type=flags.COUNT, help="of held-out scenes (default: to suit --false-alarms and the audio)")
+    ranges = f"such as hard.snr_db=-10,5; the ranges are {RANGES} (default: see docs/kws.md)"
+    add("--stage", **flags.SETTINGS, metavar="STAGE.RANGE=LOW,HIGH", help=ranges)
     args = flags.parse(parser, argv, "kws", RECIPES)
     if args.data and not args.keywords:
         parser.error("--data needs --keywords: the names of the folders that hold your words")
@@ -101,10 +69,7 @@ def stages(args: argparse.Namespace) -> dict[str, scenes.Stage]:
     for name, limits in args.stage or []:
         stage, _, quantity = name.partition(".")
         if stage not in chosen or quantity not in asdict(chosen[stage]):
-            raise InputError(
-                f"--stage {name}: give one of {', '.join(chosen)}, a dot, "
-                f"and one of {', '.join(asdict(chosen['easy']))}"
-            )
+            raise InputError(f"--stage {name}: give one of {', '.join(chosen)}, a dot, and one of {RANGES}")
         pair = isinstance(limits, tuple) and len(limits) == 2 and all(isinstance(x, int | float) for x in limits)
         if not pair or limits[0] > limits[1] or (limits[0] <= 0 and not quantity.endswith("_db")):
             raise InputError(f"--stage {name}={limits}: give LOW,HIGH in that order, above 0 unless in dB")
@@ -114,9 +79,8 @@ def stages(args: argparse.Namespace) -> dict[str, scenes.Stage]:
 
 def prepare(args: argparse.Namespace) -> tuple[scenes.Scenes, scenes.Scenes]:
     chosen_stages, given = stages(args), read_corpus(args.valid) if args.valid else None
-    train, valid = keywords.load(
-        flags.corpus(args), given, args.negatives or [], args.noise or [], args.keywords, args.cache
-    )
+    negatives, noise = args.negatives or [], args.noise or []
+    train, valid = keywords.load(flags.corpus(args), given, negatives, noise, args.keywords, args.cache)
     if not args.negatives:
         warn("no --negatives: the model will hear little other speech, so expect false alarms in conversation")
     if not train.noise:
@@ -155,9 +119,8 @@ def validate(trainer: Trainer, model: DFSMN, valid_set: scenes.Scenes, args: arg
     thresholds = np.array([calibrate(scores, allowed) for scores in best[~truth.any(1)].T])
     trainer.extra["thresholds"] = dict(zip(args.keywords, thresholds.tolist(), strict=True))
     missed = (best < thresholds)[truth]
-    return trainer.mean(rows) | dict(
-        miss_percent=100 * float(missed.mean()) if len(missed) else math.nan, thresholds=thresholds.tolist()
-    )
+    miss_percent = 100 * float(missed.mean()) if len(missed) else math.nan
+    return trainer.mean(rows) | dict(miss_percent=miss_percent, thresholds=thresholds.tolist())
 
 
 @clean_exit()
@@ -168,12 +131,9 @@ def main(argv: list[str] | None = None) -> None:
     classes = ["filler", *(f"{word} {n + 1}/{args.states}" for word in args.keywords for n in range(args.states))]
     fixed = dict(n_features=scenes.SPLICE * scenes.FEATURES.n_mels, n_classes=len(classes))
     sizes = flags.sizes(args, DFSMN, PRESETS, init and init["config"]["model"], **fixed)
-    config = dict(model=sizes, features=asdict(scenes.FEATURES), keywords=args.keywords, n_states=args.states)
-    config["data"] = dict(
-        train=train_set.sounds.fingerprint(),
-        valid=valid_set.sounds.fingerprint(),
-        measured_rooms=len(train_set.measured),
-    )
+    config = dict[str, Any](model=sizes, features=asdict(scenes.FEATURES), keywords=args.keywords, n_states=args.states)
+    config["data"] = dict(train=train_set.sounds.fingerprint(), valid=valid_set.sounds.fingerprint())
+    config["data"]["measured_rooms"] = len(train_set.measured)
     model = DFSMN(**sizes)
     sample = torch.cat([train_set.batch(0, 0, 0.5, np.random.default_rng(seed))[0].flatten(0, 2) for seed in range(4)])
     model.mean[:], model.std[:] = sample.mean(0), sample.std(0).clamp(min=0.1)
@@ -181,9 +141,8 @@ def main(argv: list[str] | None = None) -> None:
         model.compile(dynamic=True)
 
     rows = {"decision.weight": classes, "decision.bias": classes}
-    trainer = Trainer(
-        model, *flags.optimization(args, model), config=config, rows=rows, init=init, **flags.trainer_options(args)
-    )
+    optimizer, schedule = flags.optimization(args, model)
+    trainer = Trainer(model, optimizer, schedule, config=config, rows=rows, init=init, **flags.trainer_options(args))
     if trainer.validation_due:
         trainer.checkpoint(validate(trainer, model, valid_set, args))
     for _epoch in trainer.epochs():

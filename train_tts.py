@@ -9,8 +9,9 @@ import torch
 from minispeech import audio, checkpoint, flags
 from minispeech.data import sentences, text
 from minispeech.data.clips import Clips, hold_out
-from minispeech.data.corpus import Corpus, read_corpus
+from minispeech.data.corpus import read_corpus
 from minispeech.data.sentences import SentenceBatches
+from minispeech.data.utterances import Corpus
 from minispeech.errors import InputError, clean_exit
 from minispeech.features import MELS, MelSettings, griffin_lim
 from minispeech.models import diffspeech, tacotron
@@ -54,12 +55,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--features", choices=MELS, help="mel settings; hifigan suits the public 22.05 kHz vocoder")
     add("--phonemes", action="store_true", help="transcripts are space-separated phonemes (default: characters)")
     add("--batch-frames", type=flags.COUNT, help="mel frames in a batch, padding included")
-    add(
-        "--diffusion-share",
-        type=flags.number(float, 0, 0.99),
-        default=0.2,
-        help="of the budget, for DiffSpeech's second stage",
-    )
+    add("--diffusion-share", type=flags.number(float, 0, 0.99), default=0.2, help="of the budget, for DiffNet's stage")
     return flags.parse(parser, argv, "tts", RECIPES)
 
 

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import importlib
 import io
+import itertools
 import json
 import subprocess
 import sys
@@ -30,6 +31,7 @@ from minispeech.encode import UnitEncoder
 from minispeech.features import MELS, log_mel
 from minispeech.models.cpc import CPCLoss
 from minispeech.models.tacotron import Tacotron2, collate
+from minispeech.optim import SOAP
 from minispeech.separate import Separator
 from minispeech.spot import Detector
 from minispeech.synthesize import Synthesizer
@@ -69,6 +71,16 @@ def step_times(device: str, folder: Path) -> Iterator[Measure]:
             goal = 2 if preset == "small" else 1.5 if name in ("tacotron", "dfsmn") else 1.25
             value, details = step_s * rate / steps.arithmetic(loss), dict(ms=1e3 * step_s, machine_gflops=rate / 1e9)
             yield measure(f"{name} {preset} step over its arithmetic", value, at_most=goal, **details)
+
+
+def print_profiles() -> None:
+    for preset, (name, build) in itertools.product(("paper", "small"), steps.CASES.items()):
+        step = steps.training_step(*build(preset, "cpu"))
+        cycle = 1 if preset == "paper" and name != "dfsmn" else SOAP.REFRESH_STEPS
+        for _ in range(cycle):
+            step()
+        percent = {kind: round(value) for kind, value in steps.profile(step, cycle).items()}
+        print(json.dumps(dict(name=f"{name} {preset} step, percent of its time", **percent)), flush=True)
 
 
 def plain_loops(device: str, folder: Path) -> Iterator[Measure]:
@@ -178,8 +190,11 @@ def main() -> None:
     parser.add_argument("--device", type=flags.device, default="cpu", help="cpu, cuda or mps (default: cpu)")
     parser.add_argument("--only", nargs="+", choices=groups, default=groups, help="groups to measure (default: all)")
     parser.add_argument("--runs", type=Path, nargs="+", help="only give these runs' share outside the model")
+    parser.add_argument("--profile", action="store_true", help="only give where each step's time goes on the CPU")
     args = parser.parse_args()
     flags.keep_freed_memory()
+    if args.profile:
+        return print_profiles()
     for run in args.runs or []:
         print(json.dumps(measure(f"{run}, percent outside the model", percent_outside(run, whole=True), at_most=25)))
     with tempfile.TemporaryDirectory() as folder:

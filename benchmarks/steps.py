@@ -3,6 +3,7 @@
 A case's `scale` shortens its sequences.
 """
 
+import re
 import time
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +21,12 @@ from minispeech.models import cpc, dcnet, dfsmn, diffspeech, tacotron
 from minispeech.optim import make_optimizer
 
 Case = tuple[nn.Module, Callable[[], Tensor], str]  # a model, its loss on one batch, and its optimiser's name
+KERNELS = dict(
+    products=r"aten::(add|b|baddb)?mm_?$|aten::_scaled_dot_product",
+    convolutions="aten::convolution",
+    recurrent="aten::mkldnn_rnn_layer",
+    optimiser="Optimizer.step",
+)
 
 
 def cpc_case(preset: str, device: str, scale: float = 1) -> Case:
@@ -99,10 +106,36 @@ def training_step(model: nn.Module, loss: Callable[[], Tensor], optimizer_name: 
 def arithmetic(loss: Callable[[], Tensor]) -> int:
     """Three times the operations in the forward pass's products and convolutions. The optimiser counts for none."""
     # Fused recurrent kernels hide their products from the counter.
-    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), torch.backends.cudnn.flags(enabled=False):
-        with FlopCounterMode(display=False) as counter:
-            loss()
+    backends: list[Any] = [torch.backends.mkldnn, torch.backends.cudnn]
+    for backend in backends:
+        backend.enabled = False
+    with FlopCounterMode(display=False) as counter:
+        loss()
+    for backend in backends:
+        backend.enabled = True
     return 3 * counter.get_total_flops()
+
+
+def profile(step: Callable[[], None], count: int) -> dict[str, float]:
+    """Percent of `count` steps' time on the CPU in each kind of work. The rest is element-wise work and calls."""
+    with torch.profiler.profile() as recorded:
+        started = time.perf_counter()
+        for _ in range(count):
+            step()
+        whole_us = 1e6 * (time.perf_counter() - started)
+    percent = dict.fromkeys(KERNELS, 0.0)
+
+    def tally(event: Any) -> None:
+        kind = next((kind for kind, pattern in KERNELS.items() if re.match(pattern, event.name)), None)
+        if kind:
+            percent[kind] += 100 * event.cpu_time_total / whole_us
+        for child in () if kind else event.cpu_children:
+            tally(child)
+
+    for event in recorded.events() or ():
+        if event.cpu_parent is None:
+            tally(event)
+    return percent | dict(rest=100 - sum(percent.values()))
 
 
 def seconds(work: Callable[[], object], device: str = "cpu", budget_s: float = 2.0) -> float:

@@ -56,37 +56,25 @@ def parser() -> argparse.ArgumentParser:
     add("--masks", action="store_true", help="also write STEM_masks.npy: speakers, frames, bins (default: off)")
     add("--picture", action="store_true", help="also draw the first 4 s as STEM.png (default: off)")
 
-    add = command(
-        run_synthesize, "text to speech, a file for each line", "checkpoint --out --device --seed --sampling-steps"
-    )
+    add = command(run_synthesize, "each line of text to speech", "checkpoint --out --device --seed --sampling-steps")
     source = add.__self__.add_mutually_exclusive_group(required=True)  # type: ignore[attr-defined]
     source.add_argument("--text", help="what to say")
     source.add_argument("--text-file", type=Path, metavar="FILE", help="what to say; blank lines do not count")
     add("--speaker", help="whose voice (default: the only one)")
     add("--speed", type=flags.POSITIVE, default=1.0, help="DiffSpeech: times the usual rate of speech (default: 1)")
-    add(
-        "--pitch",
-        type=flags.number(float, -24, 24),
-        default=0.0,
-        metavar="SEMITONES",
-        help="DiffSpeech: up or down (default: 0)",
-    )
+    add("--pitch", type=flags.number(float, -24, 24), default=0.0, help="DiffSpeech: semitones up or down (default: 0)")
     add("--save-mel", action="store_true", help="also write NNNN.npy (mels, frames) for another vocoder (default: off)")
 
     add = command(
-        run_spot, "find keywords; the INPUT - is 16-bit PCM on standard input", "checkpoint inputs --device --threshold"
+        run_spot, "find keywords; INPUT - is 16-bit PCM from a pipe", "checkpoint inputs --device --threshold"
     )
     add("--rate", type=flags.COUNT, default=16000, metavar="HZ", help="of standard input (default: 16000)")
     add("--channels", type=flags.COUNT, default=1, help="of standard input (default: 1)")
 
-    add = command(
-        run_evaluate, "a checkpoint's standard scores, as JSON", "checkpoint --device --threshold --sampling-steps"
-    )
+    add = command(run_evaluate, "the standard scores, as JSON", "checkpoint --device --threshold --sampling-steps")
     add("--data", type=Path, required=True, metavar="CORPUS", help="what to score; only its test split if it has one")
     add("--cache", type=Path, metavar="DIR", help="for features (default: as in training)")
-    add(
-        "--items", type=Path, metavar="FILE", help="units: ZeroSpeech items for ABX (default: CORPUS.item if it exists)"
-    )
+    add("--items", type=Path, metavar="FILE", help="units: ZeroSpeech items for ABX (default: CORPUS.item, if any)")
     add("--negatives", type=Path, nargs="+", metavar="CORPUS", help="keywords: more audio without them (default: none)")
     add("--det", type=Path, metavar="PNG", help="keywords: draw misses against false alarms (default: no picture)")
 

@@ -18,6 +18,7 @@ from .errors import InputError
 __all__ = ["Resampler", "read", "resample", "write"]
 
 MIN_RATE_HZ, MAX_RATE_HZ, MAX_CHANNELS = 1000, 768_000, 64
+BLOCK_SAMPLES = 2**19
 NEEDS_CONVERSION = {".m4a", ".aac", ".mp4", ".wma", ".webm", ".amr"}
 ENDINGS = NEEDS_CONVERSION | {
     *(".wav", ".wave", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aiff", ".aif", ".aifc"),
@@ -64,6 +65,29 @@ def _open(path: Path) -> sf.SoundFile:
     return file
 
 
+def _decode(file: sf.SoundFile, path: str | Path, start_s: float, end_s: float | None) -> Iterator[np.ndarray]:
+    first = min(round(start_s * file.samplerate), file.frames)
+    last = file.frames if end_s is None else min(round(end_s * file.samplerate), file.frames)
+    left = max(last - first, 0)
+    try:
+        if first:
+            file.seek(first)
+        while True:
+            if file.subtype == "PCM_16":  # numpy converts several times faster than libsndfile
+                block = file.read(min(left, BLOCK_SAMPLES), "int16", always_2d=True) * np.float32(2**-15)
+            elif not np.isfinite(block := file.read(min(left, BLOCK_SAMPLES), "float32", always_2d=True)).all():
+                raise InputError(f"{path}: non-finite samples (NaN or infinity); export it again")
+            yield block
+            left -= len(block)
+            if not left or not len(block):
+                break
+    except sf.LibsndfileError as error:
+        raise InputError(f"{path}: damaged ({error.error_string.rstrip('.')}); copy or export it again") from None
+    length_is_a_guess = file.frames > 2**60 or "bitrate mode   : constant" in file.extra_info
+    if left > 0.05 * file.frames + 2304 and not length_is_a_guess:  # 2304: two MP3 frames
+        raise InputError(f"{path}: truncated (shorter than its header says); copy or export it again")
+
+
 def sample_rate(path: str | Path) -> int:
     with _open(Path(path)) as file:
         return int(file.samplerate)
@@ -72,25 +96,7 @@ def sample_rate(path: str | Path) -> int:
 def blocks(path: str | Path, start_s: float = 0, end_s: float | None = None) -> Iterator[np.ndarray]:
     """Yield a file as (samples, channels) blocks, so that its length costs no memory. There is always one."""
     with _open(Path(path)) as file:
-        first = min(round(start_s * file.samplerate), file.frames)
-        last = file.frames if end_s is None else min(round(end_s * file.samplerate), file.frames)
-        left = max(last - first, 0)
-        try:
-            if first:
-                file.seek(first)
-            while True:
-                block = file.read(min(left, 2**19), dtype="float32", always_2d=True)
-                if not np.isfinite(block).all():
-                    raise InputError(f"{path}: non-finite samples (NaN or infinity); export it again")
-                yield block
-                left -= len(block)
-                if not left or not len(block):
-                    break
-        except sf.LibsndfileError as error:
-            raise InputError(f"{path}: damaged ({error.error_string.rstrip('.')}); copy or export it again") from None
-        length_is_a_guess = file.frames > 2**60 or "bitrate mode   : constant" in file.extra_info
-        if left > 0.05 * file.frames + 2304 and not length_is_a_guess:  # 2304: two MP3 frames
-            raise InputError(f"{path}: truncated (shorter than its header says); copy or export it again")
+        yield from _decode(file, path, start_s, end_s)
 
 
 def mono(wave: np.ndarray) -> np.ndarray:
@@ -107,7 +113,7 @@ def as_wave(wave: np.ndarray, rate: int) -> np.ndarray:
     wave = wave[:, None] if wave.ndim == 1 else wave
     check_format(rate, wave.shape[1], f"audio of shape (samples, channels) = {wave.shape}")
     if wave.dtype.kind in "iu":
-        return (wave / 2.0 ** (8 * wave.itemsize - 1) - (wave.dtype.kind == "u")).astype(np.float32)
+        return wave.astype(np.float32) / 2.0 ** (8 * wave.itemsize - 1) - (wave.dtype.kind == "u")
     if not np.isfinite(wave).all():
         raise InputError("audio has non-finite samples (NaN or infinity)")
     return wave.astype(np.float32, copy=False)
@@ -117,8 +123,9 @@ def read(
     path: str | Path, rate: int | None = None, *, channels: bool = False, start_s: float = 0, end_s: float | None = None
 ) -> tuple[np.ndarray, int]:
     """Give (wave, rate). Channels are averaged unless `channels`; with no `rate` the file's own is kept."""
-    found = sample_rate(path)
-    wave = np.concatenate([block if channels else mono(block) for block in blocks(path, start_s, end_s)])
+    with _open(Path(path)) as file:
+        found = int(file.samplerate)
+        wave = np.concatenate([block if channels else mono(block) for block in _decode(file, path, start_s, end_s)])
     return resample(wave, found, rate or found), rate or found
 
 

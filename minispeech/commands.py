@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from . import audio, encode, inputs, separate, spot, synthesize, upstream
-from .data.corpus import Utterance, read_corpus
+from .data.corpus import read_corpus
 from .data.lists import read_lines
+from .data.utterances import Utterance
 from .errors import InputError, optional, say
 from .export import export
 from .plot import plot_det, plot_runs
@@ -28,9 +29,8 @@ def run_encode(args: argparse.Namespace) -> None:
 
         def write_line(file_name: str, name: str, items: list[Any]) -> None:
             if file_name not in lists:  # opened late, so that a command that fails loses no earlier result
-                lists[file_name] = stack.enter_context(
-                    (args.out / file_name).open("w", encoding="utf-8", errors="backslashreplace")
-                )
+                file = (args.out / file_name).open("w", encoding="utf-8", errors="backslashreplace")
+                lists[file_name] = stack.enter_context(file)
             lists[file_name].write(f"{name}\t{' '.join(map(str, items))}\n")
 
         def work(utterance: Utterance, output: Output) -> None:
@@ -44,11 +44,8 @@ def run_encode(args: argparse.Namespace) -> None:
                 np.savetxt(path, result.vectors, "%.8f")
             write_line("units.txt", utterance.name, result.units.tolist())
             if args.merge:
-                write_line(
-                    "merged.txt",
-                    utterance.name,
-                    [f"{unit}:{frames}" for unit, frames in encode.merge_runs(result.units)],
-                )
+                runs = [f"{unit}:{frames}" for unit, frames in encode.merge_runs(result.units)]
+                write_line("merged.txt", utterance.name, runs)
 
         inputs.for_each(args.inputs, work, args.out)
 
@@ -59,10 +56,7 @@ def run_separate(args: argparse.Namespace) -> None:
     def work(utterance: Utterance, output: Output) -> None:
         waves, rate = inputs.stream(utterance)
         if rate > separator.rate:
-            say(
-                f"note: {utterance.path}: the model hears up to {separator.rate // 2} Hz, "
-                "so the outputs lack what is above"
-            )
+            say(f"note: {utterance.path}: the model hears up to {separator.rate // 2} Hz; outputs lack what is above")
         masks: list[np.ndarray] | None = [] if args.masks else None
         paths = [output(f"_s{k + 1}.wav") for k in range(separator.speakers)]
         audio.write_channels(paths, separator.stream(waves, rate, masks), rate)
@@ -75,28 +69,19 @@ def run_separate(args: argparse.Namespace) -> None:
 
 
 def run_synthesize(args: argparse.Namespace) -> None:
-    synthesizer = synthesize.Synthesizer(
-        args.checkpoint,
-        args.device,
-        seed=args.seed,
-        speed=args.speed,
-        semitones=args.pitch,
-        sampling_steps=args.sampling_steps,
-    )
+    controls = dict(seed=args.seed, speed=args.speed, semitones=args.pitch, sampling_steps=args.sampling_steps)
+    synthesizer, source = synthesize.Synthesizer(args.checkpoint, args.device, **controls), args.text_file or "--text"
     lines = read_lines(args.text_file) if args.text_file else args.text.splitlines()
     numbered = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
     if not numbered:
-        raise InputError(f"{args.text_file or '--text'}: nothing to say; write some words")
+        raise InputError(f"{source}: nothing to say; write some words")
     synthesizer.mels([], args.speaker)  # an unknown speaker is refused before anything is written
     todo = []
     for index, (number, line) in enumerate(numbered, 1):
         if synthesizer.can_say(line):
             todo.append((f"{index:04d}", line))
         else:
-            say(
-                f"error: {args.text_file or '--text'}:{number}: nothing to say in {line[:40]!r}; "
-                "write words in the model's symbols"
-            )
+            say(f"error: {source}:{number}: nothing to say in {line[:40]!r}; write words in the model's symbols")
     args.out.mkdir(parents=True, exist_ok=True)
     for start in range(0, len(todo), synthesize.BATCH_SIZE):
         names, texts = zip(*todo[start : start + synthesize.BATCH_SIZE], strict=True)
@@ -137,10 +122,8 @@ def run_spot(args: argparse.Namespace) -> None:
     if Path("-") in args.inputs:
         audio.check_format(args.rate, args.channels, "standard input")
         report("-", _pcm(args.channels), args.rate)
-    inputs.for_each(
-        [path for path in args.inputs if path != Path("-")],
-        lambda u, _: report(str(u.path), *inputs.stream(u), u.start_s),
-    )
+    files = [path for path in args.inputs if path != Path("-")]
+    inputs.for_each(files, lambda u, _: report(str(u.path), *inputs.stream(u), u.start_s))
 
 
 def run_evaluate(args: argparse.Namespace) -> None:
@@ -153,9 +136,8 @@ def run_evaluate(args: argparse.Namespace) -> None:
     elif task == "dcnet":
         scores = separate.evaluate(separate.Separator(args.checkpoint, args.device), corpus, args.cache)
     elif task == "tts":
-        scores = synthesize.evaluate(
-            synthesize.Synthesizer(args.checkpoint, args.device, sampling_steps=args.sampling_steps), corpus, args.cache
-        )
+        synthesizer = synthesize.Synthesizer(args.checkpoint, args.device, sampling_steps=args.sampling_steps)
+        scores = synthesize.evaluate(synthesizer, corpus, args.cache)
     else:
         if args.det:
             optional("matplotlib", "plots")

@@ -10,8 +10,8 @@ import torch
 
 from . import audio, upstream
 from .data import crops
-from .data.corpus import Corpus
 from .data.lists import nfc, read_lines
+from .data.utterances import Corpus
 from .errors import InputError, warn
 from .metrics import Token, abx_error, bitrate
 from .models.cpc import Encoder
@@ -36,9 +36,8 @@ class UnitEncoder:
         self._model = Encoder(**state["config"]["model"]).to(device).eval()
         self._kind = state["config"]["features"]
         self._device = device
-        self._model.load_state_dict(
-            {k.removeprefix("encoder."): v for k, v in state["model"].items() if k.startswith("encoder.")}
-        )
+        weights = {k.removeprefix("encoder."): v for k, v in state["model"].items() if k.startswith("encoder.")}
+        self._model.load_state_dict(weights)
         self.codebook: np.ndarray = self._model.quantizer.embedding.cpu().numpy()
 
     @torch.no_grad()
@@ -64,9 +63,8 @@ class UnitEncoder:
                 c, state = model.rnn(model.quantizer.embedding[ids], state)
                 contexts.append(c[0].cpu().numpy())
         joined = np.concatenate(units)
-        return Encoding(
-            joined, self.codebook[joined], *(np.concatenate(parts) if parts else None for parts in (contexts, inputs))
-        )
+        extras = (np.concatenate(parts) if parts else None for parts in (contexts, inputs))
+        return Encoding(joined, self.codebook[joined], *extras)
 
     def __call__(self, wave: np.ndarray, rate: int, *, context: bool = False, unquantized: bool = False) -> Encoding:
         return self.stream([wave], rate, context=context, unquantized=unquantized)
@@ -88,7 +86,7 @@ def _tokens(items: Path, units: dict[str, np.ndarray], codebook: np.ndarray) -> 
             first, last = (round(float(time) * UNITS_PER_SECOND) for time in (onset, offset))
         except (ValueError, OverflowError):
             raise InputError(
-                f"{items}:{number}: expected file, onset, offset, phone, previous, next and speaker"
+                f"{items}:{number}: expected file, onset, offset, phone, previous, next, speaker"
             ) from None
         if name not in units:
             missing.add(name)
@@ -101,7 +99,7 @@ def _tokens(items: Path, units: dict[str, np.ndarray], codebook: np.ndarray) -> 
     return tokens
 
 
-def evaluate(encoder: UnitEncoder, corpus: Corpus, items: Path | None = None) -> dict[str, Any]:
+def evaluate(encoder: UnitEncoder, corpus: Corpus, items: str | Path | None = None) -> dict[str, Any]:
     """Bitrate and codes in use; and ABX errors in percent, given `items` or a file CORPUS.item."""
     units = {}
     for u in corpus.test_part():
@@ -116,8 +114,7 @@ def evaluate(encoder: UnitEncoder, corpus: Corpus, items: Path | None = None) ->
         bitrate=bitrate(joined, UNITS_PER_SECOND), codes_in_use=len(set(joined.tolist())), codes=len(encoder.codebook)
     )
     if items or beside.exists():
-        tokens = _tokens(
-            items or beside, {Path(name).name: ids for name, ids in units.items()} | units, encoder.codebook
-        )
+        by_stem = {Path(name).name: ids for name, ids in units.items()}
+        tokens = _tokens(Path(items or beside), by_stem | units, encoder.codebook)
         scores |= dict(abx_across=abx_error(tokens, across=True), abx_within=abx_error(tokens, across=False))
     return scores

@@ -52,15 +52,9 @@ def export(path: str | Path, out: str | Path, channels: int = 1) -> float:
         )
     assert program is not None
     graph = program.model_proto
-    settings = dict(
-        features=config["features"], splice=SPLICE, stride=STRIDE, delay_rows=model.delay, keywords=config["keywords"]
-    )
-    settings |= dict(
-        n_states=config["n_states"],
-        thresholds=state["extra"]["thresholds"],
-        max_gap_rows=MAX_GAP_ROWS,
-        hold_rows=HOLD_ROWS,
-    )
+    settings = {name: config[name] for name in ("features", "keywords", "n_states")}
+    settings |= dict(splice=SPLICE, stride=STRIDE, delay_rows=model.delay, thresholds=state["extra"]["thresholds"])
+    settings |= dict(max_gap_rows=MAX_GAP_ROWS, hold_rows=HOLD_ROWS)
     onnx.helper.set_model_props(graph, {"minispeech": json.dumps(settings)})
     for node in graph.graph.node:
         del node.metadata_props[:]  # stack traces, with the paths of this computer

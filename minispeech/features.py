@@ -91,10 +91,9 @@ def power(spectrum: Tensor) -> Tensor:
 def mel_filters(settings: MelSettings, device: torch.device | str = "cpu") -> Tensor:
     """(bins, mels): triangles of unit area on Slaney's scale, which is linear below 1 kHz and logarithmic above."""
     log_step = math.log(6.4) / 27
-    limits = [
-        0.015 * hz if hz < 1000 else 15 + math.log(hz / 1000) / log_step for hz in (settings.low_hz, settings.high_hz)
-    ]
-    mels = torch.linspace(limits[0], limits[1], settings.n_mels + 2, dtype=torch.float64)
+    limits_hz = settings.low_hz, settings.high_hz
+    first, last = (0.015 * hz if hz < 1000 else 15 + math.log(hz / 1000) / log_step for hz in limits_hz)
+    mels = torch.linspace(first, last, settings.n_mels + 2, dtype=torch.float64)
     hz = torch.where(mels < 15, mels / 0.015, 1000 * torch.exp(log_step * (mels - 15)))
     low, centre, high = hz[:-2], hz[1:-1], hz[2:]
     bins_hz = torch.fft.rfftfreq(settings.n_fft, 1 / settings.rate, dtype=torch.float64)[:, None]
@@ -111,7 +110,8 @@ def log_mel(wave: Tensor, settings: MelSettings, center: bool = True) -> Tensor:
     squared = power(stft(wave, settings.n_fft, settings.hop, settings.window, center=False))
     magnitude = (squared + 1e-9 if settings.hifigan else squared).sqrt()
     mels = magnitude @ mel_filters(settings, wave.device)
-    return mels.clamp(min=settings.floor).log() / math.log(settings.log_base)
+    logs = mels.clamp(min=settings.floor).log()
+    return logs if settings.log_base == math.e else logs / math.log(settings.log_base)
 
 
 def log_mel_stream(waves: Iterable[np.ndarray], settings: MelSettings) -> Iterator[Tensor]:

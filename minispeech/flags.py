@@ -18,7 +18,8 @@ import torch
 from torch import nn
 
 from .data import cache, demo
-from .data.corpus import Corpus, read_corpus
+from .data.corpus import read_corpus
+from .data.utterances import Corpus
 from .errors import InputError, optional, say
 from .optim import DECAYS, OPTIMIZERS, make_optimizer, make_schedule
 from .trainer import PRECISIONS, pick_device
@@ -33,10 +34,8 @@ def number(kind: type, low: float, high: float = math.inf, *, above: bool = Fals
     def parse(text: str) -> Any:
         value = kind(text)
         if not (low <= value <= high and math.isfinite(value)) or (above and value == low):
-            limits = f"{'above' if above else 'at least'} {low:g}" + (
-                f" and at most {high:g}" if high < math.inf else ""
-            )
-            raise argparse.ArgumentTypeError(f"{text} must be {limits}")
+            upper = f" and at most {high:g}" if high < math.inf else ""
+            raise argparse.ArgumentTypeError(f"{text} must be {'above' if above else 'at least'} {low:g}{upper}")
         return value
 
     parse.__name__ = kind.__name__
@@ -65,6 +64,9 @@ def setting(text: str) -> tuple[str, Any]:
         return name, value
 
 
+SETTINGS = dict[str, Any](type=setting, nargs="+", action="extend")  # for a flag that takes any number of NAME=VALUE
+
+
 def parser(description: str | None, monitor: str) -> argparse.ArgumentParser:
     flags = argparse.ArgumentParser(description=description, allow_abbrev=False)
     add = flags.add_argument_group("data and model").add_argument
@@ -73,14 +75,7 @@ def parser(description: str | None, monitor: str) -> argparse.ArgumentParser:
     add("--out", type=Path, metavar="RUN", help="the run folder; the same command resumes (default: runs/TASK)")
     add("--cache", type=Path, metavar="DIR", help="for features (default: $MINISPEECH_CACHE or ~/.cache/minispeech)")
     add("--preset", choices=("small", "paper"), help="sizes and recipe (default: small, with the sizes of --init)")
-    add(
-        "--set",
-        type=setting,
-        nargs="+",
-        action="extend",
-        metavar="NAME=VALUE",
-        help="keywords of the model's constructor (default: the preset's)",
-    )
+    add("--set", **SETTINGS, metavar="NAME=VALUE", help="keywords of the model's constructor (default: the preset's)")
     add("--init", type=Path, metavar="CHECKPOINT", help="fine-tune these weights (default: random ones)")
 
     add = flags.add_argument_group("budget: the first limit reached ends the run").add_argument
@@ -117,13 +112,7 @@ def parser(description: str | None, monitor: str) -> argparse.ArgumentParser:
     add("--validate-only", action="store_true", help="print the scores of last.pt or --resume (default: train)")
     add("--monitor", default=monitor, metavar="SCORE", help="the validation score that picks best.pt")
     add("--monitor-mode", choices=("min", "max"), help="which way is better (default: as suits the score)")
-    add(
-        "--save-every",
-        type=WHOLE,
-        default=0,
-        metavar="STEPS",
-        help="updates between saves; 0 saves at validations only",
-    )
+    add("--save-every", type=WHOLE, default=0, metavar="STEPS", help="updates between saves; 0 is validations only")
     add("--keep", type=WHOLE, default=2, metavar="N", help="how many of the newest step-N.pt stay")
     add("--resume", type=Path, metavar="CHECKPOINT", help="go on from this checkpoint (default: the newest in --out)")
     add("--log-every", type=COUNT, default=50, metavar="STEPS", help="updates between lines of log.jsonl")

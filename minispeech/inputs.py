@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from . import audio
-from .data.corpus import Utterance, read_corpus
+from .data.corpus import read_corpus
+from .data.utterances import Utterance
 from .errors import InputError, describe, say, warn
 
 

@@ -48,9 +48,8 @@ def abx_error(tokens: Sequence[Token], across: bool = True, draws: int = 3, max_
     """
     cells: dict[tuple[str, str], dict[tuple[str, str], list[np.ndarray]]] = defaultdict(lambda: defaultdict(list))
     for frames, phone, context, speaker in tokens:
-        cells[context][phone, speaker].append(
-            frames / np.linalg.norm(frames.astype(float), axis=1, keepdims=True).clip(1e-9)
-        )
+        norms = np.linalg.norm(frames.astype(float), axis=1, keepdims=True).clip(1e-9)
+        cells[context][phone, speaker].append(frames / norms)
     designs = [
         (group, a, b, x)
         for group in cells.values()
@@ -91,10 +90,8 @@ def si_sdr(estimate: np.ndarray, source: np.ndarray) -> float:
 def si_sdr_improvement(estimates: np.ndarray, sources: np.ndarray, mixture: np.ndarray | None = None) -> float:
     """Mean gain in dB over the mixture, under the best pairing of the (speakers, samples) arrays."""
     table = np.array([[si_sdr(estimate, source) for estimate in estimates] for source in sources])
-    best = max(
-        table[range(len(sources)), order].mean()
-        for order in itertools.permutations(range(len(estimates)), len(sources))
-    )
+    orders = itertools.permutations(range(len(estimates)), len(sources))
+    best = max(table[range(len(sources)), order].mean() for order in orders)
     return float(best - np.mean([si_sdr(sources.sum(0) if mixture is None else mixture, source) for source in sources]))
 
 

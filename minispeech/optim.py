@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
-__all__ = ["SOAP", "make_optimizer", "make_schedule"]
+__all__ = ["make_optimizer", "make_schedule"]
 
 OPTIMIZERS = ("sgd", "rmsprop", "adam", "adamw", "soap")
 DECAYS = ("constant", "milestones", "step", "cosine")

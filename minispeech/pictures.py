@@ -10,13 +10,11 @@ from torch import Tensor
 RAMP = np.array([(8, 6, 40), (85, 30, 125), (200, 65, 95), (250, 150, 55), (252, 250, 195)])  # dark to bright
 
 
-def save_picture(path: Path, *panels: Tensor | np.ndarray, width: int = 900, height: int = 160) -> None:
+def save_picture(path: Path, *panels: Tensor, width: int = 900, height: int = 160) -> None:
     """Stack panels, time across and rows upwards. Each is (time, rows), or (time, rows, 3) for colour."""
     strips = []
     for panel in panels:
-        values = np.nan_to_num(
-            panel.detach().float().cpu().numpy() if isinstance(panel, Tensor) else panel.astype(float)
-        )
+        values = panel.detach().float().cpu().nan_to_num().numpy()
         values = values[np.arange(width) * len(values) // width][:, np.arange(height) * values.shape[1] // height]
         shade = (values - values.min()) / max(np.ptp(values), 1e-9)
         if shade.ndim == 2:
@@ -25,7 +23,5 @@ def save_picture(path: Path, *panels: Tensor | np.ndarray, width: int = 900, hei
     rows = np.concatenate(strips[:-1]).astype(np.uint8).reshape(-1, 3 * width)
     header = struct.pack(">IIBBBBB", width, len(rows), 8, 2, 0, 0, 0)  # 8-bit RGB
     chunks = [b"IHDR" + header, b"IDAT" + zlib.compress(np.pad(rows, ((0, 0), (1, 0))).tobytes()), b"IEND"]
-    path.write_bytes(
-        b"\x89PNG\r\n\x1a\n"
-        + b"".join(struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks)
-    )
+    framed = (struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks)
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))

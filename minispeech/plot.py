@@ -21,9 +21,7 @@ def plot_runs(runs: Sequence[str | Path], out: str | Path) -> None:
     for run, rows in logs.items():
         if not rows:
             raise InputError(f"{run}: no log.jsonl with entries; give a run folder")
-    numbers = (
-        name for rows in logs.values() for row in rows for name, value in row.items() if isinstance(value, float)
-    )
+    numbers = (name for rows in logs.values() for row in rows for name in row if isinstance(row[name], float))
     names = [name for name in dict.fromkeys(numbers) if name != "seconds"]
     n_rows = math.ceil(len(names) / 4)
     figure = _figure(12, 2.4 * n_rows + 0.3)
@@ -32,9 +30,8 @@ def plot_runs(runs: Sequence[str | Path], out: str | Path) -> None:
         for index, rows in enumerate(logs.values()):
             for split, style, alpha in (("train", "-", 0.4), ("valid", ".-", 1.0)):
                 kept = [row for row in rows if row["split"] == split and row.get(name) is not None]
-                axes.plot(
-                    [row["step"] for row in kept], [row[name] for row in kept], style, color=f"C{index}", alpha=alpha
-                )
+                steps, values = [row["step"] for row in kept], [row[name] for row in kept]
+                axes.plot(steps, values, style, color=f"C{index}", alpha=alpha)
     labels = [run.replace("$", r"\$") for run in logs]  # a name is text, not TeX
     figure.legend(figure.axes[0].lines[1::2], labels, loc="outside lower center", ncols=4)
     figure.savefig(out)
@@ -44,13 +41,9 @@ def plot_det(scores: Mapping[str, Any], out: str | Path) -> None:
     """Misses against false alarms, from the result of `spot.evaluate`."""
     figure = _figure(5, 3.6)
     axes = figure.add_subplot(xlabel="false alarms an hour", ylabel="misses, %")
-    for points, style, label in (
-        (scores["det"], ".-", "one threshold for all"),
-        ([scores], "*", "the thresholds in use"),
-    ):
-        axes.plot(
-            [p["false_alarms_per_hour"] for p in points], [p["miss_percent"] for p in points], style, label=label, ms=9
-        )
+    alarms, misses = ([point[name] for point in scores["det"]] for name in ("false_alarms_per_hour", "miss_percent"))
+    axes.plot(alarms, misses, ".-", label="one threshold for all", ms=9)
+    axes.plot([scores["false_alarms_per_hour"]], [scores["miss_percent"]], "*", label="the thresholds in use", ms=9)
     axes.set_xscale("symlog", linthresh=1)
     axes.set_yscale("symlog", linthresh=1)
     axes.set(xlim=(-0.1, None), ylim=(-0.1, 110))

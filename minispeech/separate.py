@@ -13,8 +13,8 @@ from torch import Tensor
 
 from . import audio, upstream
 from .data import mixtures
-from .data.corpus import Corpus
 from .data.mixtures import Spectra, bin_weights, loudest
+from .data.utterances import Corpus
 from .features import istft
 from .metrics import si_sdr_improvement
 from .models.dcnet import DCNet, cluster
@@ -75,6 +75,7 @@ class Separator:
         merits = np.full(self.speakers, -np.inf)
         tail = np.zeros((self.speakers, 0), np.float32)
         fade = np.linspace(0, 1, overlap, dtype=np.float32)
+        orders = [list(order) for order in itertools.permutations(range(self.speakers))]
         for window, last in audio.windows(waves, size, size - overlap):
             known = np.concatenate([*anchors, tail], 1) if tail.size else tail  # outputs sum to the mixture
             lead = known.shape[1] - tail.shape[1]
@@ -82,16 +83,13 @@ class Separator:
             masks = self._analyse(wave)[2]
             outputs = apply_masks(masks, torch.from_numpy(wave).to(self._device), self._spectra)
             agreement = known @ outputs[:, : known.shape[1]].T
-            order = list(
-                max(itertools.permutations(range(self.speakers)), key=lambda o: agreement[range(len(o)), o].sum())
-            )
+            order = max(orders, key=lambda order: agreement[range(self.speakers), order].sum())
             outputs = outputs[order, lead:]
             if tail.size:
                 outputs[:, :overlap] = tail + fade * (outputs[:, :overlap] - tail)
             if masks_out is not None:
-                masks_out.append(
-                    masks[order, lead // hop :][:, : None if last else (size - overlap) // hop].cpu().numpy()
-                )
+                end = None if last else (lead + size - overlap) // hop
+                masks_out.append(masks[order, lead // hop : end].cpu().numpy())
             for start in range(0, outputs.shape[1] - anchor + 1, anchor // 2):
                 piece = outputs[:, start : start + anchor]
                 presence = np.sqrt(np.square(piece).reshape(self.speakers, -1, hop).sum(2)).sum(1)
@@ -120,10 +118,10 @@ class Separator:
     def __call__(self, wave: np.ndarray, rate: int) -> np.ndarray:
         return np.concatenate(list(self.stream([wave], rate))).T
 
-    def picture(self, path: Path, wave: np.ndarray, rate: int) -> None:
+    def picture(self, path: str | Path, wave: np.ndarray, rate: int) -> None:
         """Draw the first window: spectrogram, masks, and the embeddings' principal components as colours."""
         window = audio.mono(audio.as_wave(wave, rate))[: int(WINDOW_S * rate)]
-        draw(path, *self._analyse(audio.resample(window, rate, self.rate)))
+        draw(Path(path), *self._analyse(audio.resample(window, rate, self.rate)))
 
 
 def draw(path: Path, spectrum: Tensor, embeddings: Tensor, masks: Tensor) -> None:
@@ -135,19 +133,17 @@ def draw(path: Path, spectrum: Tensor, embeddings: Tensor, masks: Tensor) -> Non
     save_picture(path, shade, *(masks * shade), colours.unflatten(0, magnitude.shape) * shade[..., None])
 
 
-def evaluate(separator: Separator, corpus: Corpus, cache: Path | None = None, count: int = 120) -> dict[str, Any]:
+def evaluate(separator: Separator, corpus: Corpus, cache: str | Path | None = None, count: int = 120) -> dict[str, Any]:
     """SI-SDR improvement in dB beside the ideal binary mask's: on all ready mixtures, or `count` fresh ones of 4 s."""
     spectra, scores = separator._spectra, []
-    clips = mixtures.load(replace(corpus, utterances=corpus.test_part()), spectra.rate, cache)
+    clips = mixtures.load(replace(corpus, utterances=corpus.test_part()), spectra.rate, Path(cache) if cache else None)
     given = bool(clips.utterances[0].sources)
-    source = mixtures.Mixtures(
-        clips, spectra, separator.speakers, 1, 1e9 if given else 4.0, n_batches=len(clips) if given else count
-    )
+    seconds, count = (1e9, len(clips)) if given else (4.0, count)
+    source = mixtures.Mixtures(clips, spectra, separator.speakers, 1, seconds, n_batches=count)
     for index in range(len(source)):
         (waves,) = source.waves(index, np.random.default_rng(index))
         ideal = F.one_hot(loudest(spectra.stft(waves[1:])), separator.speakers).permute(2, 0, 1)
         estimates = separator(waves[0].numpy(), spectra.rate), apply_masks(ideal, waves[0], spectra)
         scores.append([si_sdr_improvement(estimate, waves[1:].numpy(), waves[0].numpy()) for estimate in estimates])
-    return dict(
-        zip(("si_sdri", "ideal_binary_mask_si_sdri"), np.mean(scores, 0).tolist(), strict=True), mixtures=len(scores)
-    )
+    ours_db, ideal_db = np.mean(scores, 0).tolist()
+    return dict(si_sdri=ours_db, ideal_binary_mask_si_sdri=ideal_db, mixtures=len(scores))

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import audio, checkpoint
-from .data.corpus import Corpus
 from .data.keywords import keyword_of, mentions, plain
 from .data.scenes import row_span, rows
+from .data.utterances import Corpus
 from .errors import InputError, warn
 from .features import MelSettings
 from .metrics import detection_errors
@@ -83,11 +83,12 @@ class Detector:
         self.keywords: list[str] = state["config"]["keywords"]
         self.thresholds: dict[str, float] = dict(state["extra"]["thresholds"])
         names = {plain(keyword): keyword for keyword in self.keywords}
-        overrides = dict.fromkeys(self.keywords, thresholds) if isinstance(thresholds, float | int) else thresholds
-        for name, value in (overrides or {}).items():
+        if thresholds is not None and not isinstance(thresholds, Mapping):
+            thresholds = dict.fromkeys(self.keywords, thresholds)
+        for name, value in (thresholds or {}).items():
             if plain(name) not in names:
                 raise InputError(f"{path}: no keyword {name!r}; choose from {', '.join(self.keywords)}")
-            self.thresholds[names[plain(name)]] = value
+            self.thresholds[names[plain(name)]] = float(value)
         self.reset()
 
     @property
@@ -106,7 +107,7 @@ class Detector:
         self._samples = np.zeros((0, channels), np.float32)
         self._cache = self._model.empty_cache(channels)
         history = (self._n_states - 1) * MAX_GAP_ROWS + 2 * HOLD_ROWS
-        self._recent = torch.full((history, self._model.decision.out_features), IMPOSSIBLE)
+        self._recent = np.full((history, self._model.decision.out_features), IMPOSSIBLE, np.float32)
         self._first_row, self._fired_row = -history - self._model.delay, -1  # the row of _recent[0]; of the last event
 
     def push(self, wave: np.ndarray, rate: int = 16000) -> list[Event]:
@@ -116,8 +117,8 @@ class Detector:
             origin_s, events = self._origin_s + self._heard_s, self.flush()
             self._origin_s = origin_s
             self._begin(rate, wave.shape[1])
-        for start in range(0, len(wave), 2**19):
-            self._heard_s += len(piece := wave[start : start + 2**19]) / rate
+        for start in range(0, len(wave), audio.BLOCK_SAMPLES):
+            self._heard_s += len(piece := wave[start : start + audio.BLOCK_SAMPLES]) / rate
             events += self._listen(self._resampler.push(piece), last=False)
         return events
 
@@ -139,37 +140,37 @@ class Detector:
             return [], 0
         logits = self._model(rows(torch.tensor(wave.T), self._settings)[None].to(self._device))[0].cpu()
         window = F.pad(logits.log_softmax(1), (0, 0, HOLD_ROWS, HOLD_ROWS), value=IMPOSSIBLE)
-        return self._peaks(window, -HOLD_ROWS, HOLD_ROWS, floor), len(logits)
+        return self._peaks(window.numpy(), -HOLD_ROWS, HOLD_ROWS, floor), len(logits)
 
     @torch.inference_mode()
     def _listen(self, wave: np.ndarray, last: bool) -> list[Event]:
         (hop, span), samples = row_span(self._settings), np.concatenate([self._samples, wave])
-        count, padding = max((len(samples) - span) // hop + 1, 0), self._model.delay * last
-        self._samples, fresh = samples[count * hop :], self._recent[:0]
-        if count + padding:
-            features = (
-                rows(torch.from_numpy(samples.T), self._settings)
-                if count
-                else torch.zeros(0, samples.shape[1], len(self._model.mean))
-            )
-            features = F.pad(features, (0, 0, 0, 0, 0, padding))
-            real = (torch.arange(count + padding) < count).float()
-            logits, self._cache = self._model.stream(features.to(self._device), real.to(self._device), self._cache)
-            fresh = logits.log_softmax(1).cpu()
-            fresh[: max(-self._first_row - len(self._recent), 0)] = IMPOSSIBLE
-        window = torch.cat([self._recent, F.pad(fresh, (0, 0, 0, HOLD_ROWS), value=IMPOSSIBLE) if last else fresh])
-        peaks = self._peaks(window, self._first_row, len(self._recent) - HOLD_ROWS, min(self.thresholds.values()))
-        fired, passed = _fire(peaks, self.thresholds, self._fired_row), len(window) - len(self._recent)
-        self._recent, self._first_row = window[passed:], self._first_row + passed
+        count = max((len(samples) - span) // hop + 1, 0)
+        self._samples, parts, history = samples[count * hop :], [self._recent], len(self._recent)
+        if count:
+            parts.append(self._advance(rows(torch.from_numpy(samples.T), self._settings), real=1.0))
+        if last and self._model.delay:
+            parts.append(self._advance(torch.zeros(self._model.delay, wave.shape[1], 1), real=0.0))
+        window = np.concatenate(parts + [np.full_like(self._recent[:HOLD_ROWS], IMPOSSIBLE)] * last)
+        window[: max(-self._first_row, 0)] = IMPOSSIBLE  # the model's first outputs are for rows before the stream
+        peaks = self._peaks(window, self._first_row, history - HOLD_ROWS, min(self.thresholds.values()))
+        fired = _fire(peaks, self.thresholds, self._fired_row)
+        self._recent, self._first_row = window[-history:], self._first_row + len(window) - history
         self._fired_row = fired[-1].last if fired else self._fired_row
         return [self._event(peak, self._origin_s, self._heard_s) for peak in fired]
 
-    def _peaks(self, window: Tensor, first_row: int, begin: int, floor: float) -> list[Peak]:
+    def _advance(self, features: Tensor, real: float) -> np.ndarray:
+        """Rows (T, C, F) -> as many log posteriors, of earlier rows."""
+        flags = torch.full(features.shape[:1], real, device=self._device)
+        logits, self._cache = self._model.stream(features.to(self._device), flags, self._cache)
+        return logits.log_softmax(1).cpu().numpy()
+
+    def _peaks(self, window: np.ndarray, first_row: int, begin: int, floor: float) -> list[Peak]:
         """In log posteriors that start at `first_row`: the peaks from index `begin` that have HOLD_ROWS after them."""
         # No score can pass the S-th root of its last state's posterior, which rules out most audio cheaply.
-        if np.exp(window[begin:, self._n_states :: self._n_states].max().item() / self._n_states) < floor:
+        if math.exp(window[begin:, self._n_states :: self._n_states].max() / self._n_states) < floor:
             return []
-        scores, starts = (values.numpy() for values in keyword_scores(window, self._n_states))
+        scores, starts = (values.numpy() for values in keyword_scores(torch.from_numpy(window), self._n_states))
         best, winner = scores.max(1), scores.argmax(1)
         return [
             Peak(self.keywords[winner[at]], first_row + int(starts[at, winner[at]]), first_row + at, float(best[at]))
@@ -180,15 +181,9 @@ class Detector:
     def _event(self, peak: Peak, origin_s: float, heard_s: float) -> Event:
         hop, span = row_span(self._settings)
         half_state = min((peak.last - peak.first) / (self._n_states - 1) / 2, HOLD_ROWS)
-        start, end = (
-            (row * hop + span / 2) / self._settings.rate for row in (peak.first - half_state, peak.last + half_state)
-        )
-        return Event(
-            peak.keyword,
-            round(origin_s + max(start, 0), 3),
-            round(origin_s + min(end, heard_s), 3),
-            round(peak.score, 4),
-        )
+        start_s = max(((peak.first - half_state) * hop + span / 2) / self._settings.rate, 0)
+        end_s = min(((peak.last + half_state) * hop + span / 2) / self._settings.rate, heard_s)
+        return Event(peak.keyword, round(origin_s + start_s, 3), round(origin_s + end_s, 3), round(peak.score, 4))
 
     def stream(self, waves: Iterable[np.ndarray], rate: int) -> Iterable[Event]:
         """The events of a recording that arrives in pieces, each as soon as it is known."""

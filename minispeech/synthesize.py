@@ -12,8 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from . import checkpoint
 from .data import sentences, text
-from .data.corpus import Corpus
 from .data.lists import tidy
+from .data.utterances import Corpus
 from .errors import InputError, warn
 from .features import MelSettings, griffin_lim, pitch
 from .metrics import mel_cepstral_distortion
@@ -47,6 +47,7 @@ class Synthesizer:
         self._model = MODELS[config["architecture"]](**config["model"]).to(device).eval()
         self._model.load_state_dict(state["model"])
         self._settings, self._phonemes = MelSettings(**config["features"]), config["phonemes"]
+        self._joiner = " " if self._phonemes else ""
         self._limit, self._seed = config["longest_text"], seed
         self.symbols: list[str] = config["symbols"]
         self.speakers: list[str] = config["speakers"]
@@ -55,9 +56,7 @@ class Synthesizer:
         if not 0.1 <= speed <= 10:
             raise InputError(f"speed {speed} is out of range; give 0.1 to 10")
         if isinstance(self._model, Tacotron2) and (speed != 1 or semitones or sampling_steps is not None):
-            raise InputError(
-                f"{path}: Tacotron has no control of speed, pitch or sampling; train with --model diffspeech"
-            )
+            raise InputError(f"{path}: Tacotron has no control of speed, pitch or sampling; use --model diffspeech")
 
     def _speaker_id(self, speaker: str | None) -> int:
         if speaker is None and len(self.speakers) == 1:
@@ -73,11 +72,9 @@ class Synthesizer:
     def _pieces(self, line: str) -> list[list[str]]:
         symbols, known = text.split_symbols(line, self._phonemes), set(self.symbols) - set(text.SPECIAL)
         if unknown := sorted(set(symbols) - known):
-            warn(
-                f"{line[:40]!r}: left out symbols that the model never saw: {' '.join(map(repr, unknown))}; "
-                "spell them out"
-            )
-            symbols = text.split_symbols((" " * self._phonemes).join(s for s in symbols if s in known), self._phonemes)
+            listed = " ".join(map(repr, unknown))
+            warn(f"{line[:40]!r}: left out symbols that the model never saw: {listed}; spell them out")
+            symbols = text.split_symbols(self._joiner.join(s for s in symbols if s in known), self._phonemes)
         if not self.can_say(line):
             raise InputError(f"{line[:40]!r}: nothing to say; write words in the model's symbols")
         return text.pieces([symbol for symbol in symbols if symbol in known], self._limit)
@@ -91,19 +88,15 @@ class Synthesizer:
         else:
             mels, lengths, _, stopped = self._model.generate(*inputs, self._seed)
             for piece in (piece for piece, done in zip(pieces, stopped, strict=True) if not done):
-                warn(
-                    f"{(' ' * self._phonemes).join(piece)[:40]!r}: reached the step cap without stopping; "
-                    "train for longer"
-                )
+                warn(f"{self._joiner.join(piece)[:40]!r}: reached the step cap without stopping; train for longer")
         return [mel[:length].cpu() for mel, length in zip(mels, lengths, strict=True)]
 
     def mels(self, texts: Sequence[str], speaker: str | None = None) -> list[np.ndarray]:
         """A log mel (frames, mels) for each text. Text longer than any in training is spoken in pieces."""
         speaker_id, split = self._speaker_id(speaker), [self._pieces(line) for line in texts]
         flat = [piece for pieces in split for piece in pieces]
-        spoken = (
-            mel for i in range(0, len(flat), BATCH_SIZE) for mel in self._generate(flat[i : i + BATCH_SIZE], speaker_id)
-        )
+        batches = (flat[start : start + BATCH_SIZE] for start in range(0, len(flat), BATCH_SIZE))
+        spoken = (mel for batch in batches for mel in self._generate(batch, speaker_id))
         silence = np.log(self._settings.floor) / np.log(self._settings.log_base)
         pause = torch.full((round(PAUSE_S * self.rate / self._settings.hop), self._settings.n_mels), silence)
         return [torch.cat([part for _ in pieces for part in (pause, next(spoken))][1:]).numpy() for pieces in split]
@@ -117,19 +110,18 @@ class Synthesizer:
         return self.vocode(self.mels([text], speaker)[0])
 
 
-def evaluate(synthesizer: Synthesizer, corpus: Corpus, cache: Path | None = None) -> dict[str, Any]:
+def evaluate(synthesizer: Synthesizer, corpus: Corpus, cache: str | Path | None = None) -> dict[str, Any]:
     """Speak the corpus's transcripts and compare with its recordings."""
     settings, rows, cents = synthesizer._settings, [], []
-    clips = sentences.load(replace(corpus, utterances=corpus.test_part()), settings, synthesizer._phonemes, cache)
+    corpus = replace(corpus, utterances=corpus.test_part())
+    clips = sentences.load(corpus, settings, synthesizer._phonemes, Path(cache) if cache else None)
+    to_natural_log = np.log(settings.log_base)
     for speaker, indices in clips.groups(lambda u: u.speaker).items():
-        name = speaker or corpus.root.resolve().name if len(synthesizer.speakers) > 1 else None
-        for index, mel in zip(
-            indices, synthesizer.mels([clips.utterances[i].text for i in indices], name), strict=True
-        ):
+        name = (speaker or corpus.root.resolve().name) if len(synthesizer.speakers) > 1 else None
+        mels = synthesizer.mels([clips.utterances[index].text for index in indices], name)
+        for index, mel in zip(indices, mels, strict=True):
             real, real_hz = clips[index][:, :-1].astype(float), clips[index][:, -1].astype(float)
-            distortion, path = mel_cepstral_distortion(
-                mel * np.log(settings.log_base), real * np.log(settings.log_base)
-            )
+            distortion, path = mel_cepstral_distortion(mel * to_natural_log, real * to_natural_log)
             rows.append((distortion, 100 * abs(len(mel) / len(real) - 1), mel.var(0).mean() / real.var(0).mean()))
             hz = pitch(torch.from_numpy(synthesizer.vocode(mel)), settings).numpy()
             pairs = np.stack([hz[path[:, 0]], real_hz[path[:, 1]]])

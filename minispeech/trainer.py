@@ -206,11 +206,13 @@ class Trainer:
         self._validate_every, self._save_every, self._log_every = validate_every, save_every, log_every
         self._rates = [group["lr"] for group in optimizer.param_groups]
         self._loss_scale = 2.0**16 if precision == "fp16" else 1.0
-        self._cursor = self._epoch_length = self._micro_step = self._skips = self._signal = 0  # cursor: batches done
-        self._validation_began = self._batch_began = self._step_s = self._spent = 0.0
+        self._cursor = self._epoch_length = 0  # in batches, over all ranks
+        self._micro_step = self._skips = self._signal = 0
+        self._spent = 0.0  # the share of the present budget, for the schedule
+        self._validation_began = self._batch_began = self._step_s = 0.0
         self._finished = self._unsaved = False
         self._loss: Tensor | float = 0.0
-        self._buffers: list[Tensor] = []
+        self._buffers: list[Tensor] = []  # as they were before this update, in case it is skipped
         self._logged: dict[str, list[Tensor]] = collections.defaultdict(list)
         self._bar: Any = None
         self._board: Any = None
@@ -293,7 +295,8 @@ class Trainer:
             if self._dtype != torch.float32:
                 stack.enter_context(torch.autocast(self.device.type, self._dtype))
                 # Under autocast, oneDNN's LSTM raises on CPUs that lack half-precision instructions.
-                stack.enter_context(torch.backends.mkldnn.flags(enabled=False, allow_tf32=None))
+                stack.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
+                torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
             yield
 
     def backward(self, loss: Tensor) -> None:
@@ -421,13 +424,10 @@ class Trainer:
             buffer.copy_(before)
         self._skips += 1
         self._loss_scale = max(self._loss_scale / 2, 1.0)
-        names = [
-            name for name, p in self.model.named_parameters() if p.grad is not None and not p.grad.isfinite().all()
-        ]
+        names = [n for n, p in self.model.named_parameters() if p.grad is not None and not p.grad.isfinite().all()]
         listed = ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
-        self.say(
-            f"warning: step {self.steps_done + 1} skipped: loss {loss:.4g}, non-finite gradients in {listed or 'none'}"
-        )
+        cause = f"loss {loss:.4g}, non-finite gradients in {listed or 'none'}"
+        self.say(f"warning: step {self.steps_done + 1} skipped: {cause}")
         if self._skips >= MAX_SKIPS_IN_A_ROW:
             raise SystemExit(f"error: {self._skips} non-finite updates in a row; lower the learning rate or use fp32")
 
@@ -484,11 +484,8 @@ class Trainer:
     def _record(self, split: str, values: Mapping[str, Any]) -> None:
         if not self._folder:
             return
-        self._folder.log(
-            dict(
-                split=split, step=self.steps_done, epoch=self.epoch, seconds=round(self._budget.elapsed_s, 1), **values
-            )
-        )
+        seconds = round(self._budget.elapsed_s, 1)
+        self._folder.log(dict(split=split, step=self.steps_done, epoch=self.epoch, seconds=seconds, **values))
         for name, value in values.items() if self._board else ():
             for index, number in np.ndenumerate(value):
                 self._board.add_scalar("/".join([split, name, *(str(i + 1) for i in index)]), number, self.steps_done)
@@ -557,6 +554,8 @@ class Trainer:
     def _refuse_changes(self, state: dict[str, Any] | None, where: str | Path) -> None:
         if state is None:
             return
+        if not {"optimizer", "trainer"} <= state.keys():
+            raise CheckpointError(f"{where}: holds weights but no training state; start from it with --init")
         old = dict(state["config"], task=state["task"], optimizer=state["trainer"]["optimizer"])
         new = dict(self._header["config"], task=self._header["task"], optimizer=type(self.optimizer).__name__)
         if self._validate_only:  # other data may be scored
@@ -585,6 +584,5 @@ class Trainer:
         self._finished = self._spent >= 1 or saved["finished"] == self._budget.limits
         self.validation_due |= self._finished and not state["scores"]  # the budget ran out before a last validation
         if not self._validate_only:
-            self.say(
-                f"step {self.steps_done}: " + ("finished; a larger budget continues" if self._finished else "resuming")
-            )
+            news = "finished; a larger budget continues" if self._finished else "resuming"
+            self.say(f"step {self.steps_done}: {news}")

@@ -37,6 +37,8 @@ RENAMES: dict[str, list[tuple[str, Any]]] = {  # upstream's keys to ours, by pat
         ("^spk_embed", "speakers"),
         (r"^encoder\.embed", "symbols"),
         (r"^encoder\.", ""),
+        (r"^blstm\.(.*)_reverse", r"back.\1"),
+        ("^blstm", "onward"),
         (r"^postnet\.postnet", "postnet"),
         (r"^(convs|postnet)\.(\d+)", lambda m: f"{m[1]}.{int(m[2]) // 4}.{'norm' if int(m[2]) % 4 else 'conv'}"),
         (r"^decoder\.prenet\.prenet\.(\d)", lambda m: f"prenet.layers.{int(m[1]) // 2}"),

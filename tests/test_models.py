@@ -252,7 +252,7 @@ def test_samplers_draw_from_the_distribution_of_an_exact_denoiser(sampling_steps
     torch.nn.init.zeros_(model.denoiser.out.bias)  # what is left is exact for mels that are N(smooth, 0.2²)
     smooth = torch.full((1, 200, 80), 0.1)
     with torch.no_grad():
-        drawn = model.sample(smooth, smooth, torch.ones(1, 200, 1), sampling_steps, seed=0)
+        drawn = model._sample(smooth, smooth, torch.ones(1, 200, 1), sampling_steps, seed=0)
     assert abs(drawn.mean() - 0.1) < 0.01 and 0.16 < drawn.std() < 0.21
 
 

@@ -177,6 +177,13 @@ def test_wrong_checkpoints_are_refused(trained, tmp_path, capsys):
         assert str(path) in printed and message in printed
 
 
+def test_a_checkpoint_stripped_to_its_weights_starts_a_run_but_resumes_none(trained, corpus, tmp_path, capsys):
+    state = checkpoint.load(trained("cpc"))
+    torch.save({key: state[key] for key in ("format", "task", "step", "config", "model")}, path := tmp_path / "bare.pt")
+    assert "--init" in refused(capsys, lambda flags: train("cpc", corpus, tmp_path / "a", *flags), ["--resume", path])
+    assert (train("cpc", corpus, tmp_path / "b", "--init", path, "--steps", 1) / "best.pt").exists()
+
+
 def test_plot_and_a_missing_extra(trained, tmp_path, capsys, monkeypatch):
     from matplotlib.image import imread
 

@@ -18,6 +18,7 @@ from minispeech.spot import Detector
 def model(corpus, tmp_path_factory):
     out = tmp_path_factory.mktemp("spotter")
     flags = "--keywords minami --steps 220 --batch-size 8 --valid-batches 8 --lr 6e-3"
+    flags += " --false-alarms 20"  # its three minutes of held-out scenes cannot calibrate a lower rate
     flags += " --workers 0 --set width=48 memory_width=24 n_units=3"
     train_kws.main([*flags.split(), "--data", str(corpus), "--out", str(out)])
     return out / "best.pt"
@@ -55,7 +56,7 @@ def test_latency_memory_and_a_change_of_format(model, recording):
     for start in range(0, len(wave), 640):
         for event in detector.push(wave[start : start + 640]):
             assert (start + 640) / 16000 - event.end <= detector.latency_s + 0.04
-        sizes.add(sum(part.numel() for part in [*detector._cache, detector._recent]))
+        sizes.add(sum(part.numel() for part in detector._cache) + detector._recent.size)
         assert len(detector._samples) < 1300
     assert len(sizes) == 1
     pcm = (32767 * np.tile(audio.resample(wave, 16000, 48000)[:, None], 2)).astype(np.int16)

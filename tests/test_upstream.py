@@ -101,9 +101,10 @@ def test_a_published_cpc_checkpoint_encodes_and_fine_tunes(shared, corpus, tmp_p
 def test_published_dcnet_weights_separate(shared, speech):
     folder = shared / "upstream/vectors"
     state = upstream.load(folder / "dcnet.1.pkl", "dcnet")
+    assert Separator(folder / "dcnet.1.pkl")(speech, 16000).shape == (2, len(speech))
+    pytest.importorskip("numpy._core", reason="the reference reader needs the NumPy that wrote the file")
     with open(folder / "cmvn.dict", "rb") as file:  # a trusted file, read the ordinary way as the reference
         close(state["model"]["std"], torch.from_numpy(pickle.load(file)["std"]))
-    assert Separator(folder / "dcnet.1.pkl")(speech, 16000).shape == (2, len(speech))
 
 
 def test_pickled_code_never_runs(shared, tmp_path):

@@ -19,7 +19,7 @@ from .. import audio
 from ..checkpoint import lock
 from ..errors import InputError, say
 from .clips import Clips, Place
-from .corpus import Corpus, Utterance
+from .utterances import Corpus, Utterance
 
 VERSION = 2  # raise it when the same settings come to give other features
 Compute = Callable[[Utterance], np.ndarray]
@@ -36,10 +36,8 @@ def read_sound(utterance: Utterance, rate: int, min_seconds: float = 0.1) -> np.
     if not len(wave):
         raise InputError(f"{utterance.path}: empty")
     if len(wave) < min_seconds * rate:
-        raise InputError(
-            f"{utterance.path}: too short ({len(wave) / rate:.2f} s; at least {min_seconds:g} s is needed)"
-        )
-    if wave.std() < 1e-5:
+        raise InputError(f"{utterance.path}: too short ({len(wave) / rate:.2f} s; {min_seconds:g} s is needed)")
+    if np.ptp(wave) < 3e-5:  # less than a 16-bit step
         raise InputError(f"{utterance.path}: silent")
     return wave
 
@@ -51,9 +49,7 @@ def read_dump(path: Path, n_mels: int, mel_axis: int) -> np.ndarray:
     except (OSError, ValueError, EOFError) as error:
         raise InputError(f"{path}: not a readable array ({error})") from None
     if mel.ndim != 2 or mel.shape[mel_axis] != n_mels or not np.isfinite(mel).all():
-        raise InputError(
-            f"{path}: expected finite values with {n_mels} mels on axis {mel_axis}, found shape {mel.shape}"
-        )
+        raise InputError(f"{path}: expected finite values with {n_mels} mels on axis {mel_axis}; shape is {mel.shape}")
     return np.moveaxis(mel, mel_axis, 1)
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import InputError
-from .corpus import Utterance
+from .utterances import Utterance
 
 
 @functools.lru_cache(maxsize=32)

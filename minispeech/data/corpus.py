@@ -11,8 +11,9 @@ from .lists import nfc, read_lines, read_pairs, tidy
 from .manifests import find_tables, read_kaldi, read_manifest, read_tacotron_dump
 from .utterances import Corpus, Utterance, split_of
 
-__all__ = ["Corpus", "Utterance", "read_corpus"]
+__all__ = ["read_corpus"]
 
+TRANSCRIPT_ENDINGS = (".normalized.txt", ".lab", ".txt")
 WRAPPERS = {"wav", "wavs", "audio", "clips", "flac", "wav48", "wav48_silence_trimmed"}  # folders that name nobody
 
 
@@ -46,9 +47,8 @@ def _from_folders(corpus: Corpus, utterances: list[Utterance]) -> list[Utterance
     shared = len(os.path.commonprefix(chains))
     folders = [(chain[shared:] or chain[-1:] or [""])[0] for chain in chains]
     if "folders" in corpus.layouts:
-        corpus.layouts = corpus.layouts - {"folders"} | {
-            "a folder per speaker or word" if any(folders) else "flat folder"
-        }
+        corpus.layouts.remove("folders")
+        corpus.layouts.add("a folder per speaker or word" if any(folders) else "flat folder")
     return [replace(u, speaker=u.speaker or f, label=u.label or f) for u, f in zip(utterances, folders, strict=True)]
 
 
@@ -57,11 +57,8 @@ def _folder(corpus: Corpus, folder: Path) -> list[Utterance]:
     named = {path.name.lower(): path for path in files + folders}
     if scp := named.get("mix.scp") or named.get("wav.scp"):
         return read_kaldi(corpus, scp)
-    if (
-        "s1" in named
-        and "s2" in named
-        and (mix := next((named[n] for n in ("mix", "mix_clean", "mix_both") if n in named), None))
-    ):
+    mix = named.get("mix") or named.get("mix_clean") or named.get("mix_both")
+    if mix and "s1" in named and "s2" in named:
         return _mixtures(corpus, mix, [path for name, path in named.items() if re.fullmatch(r"s\d", name)])
     if "in_tacotron" in named and "out_tacotron" in named:
         return read_tacotron_dump(corpus, folder)
@@ -82,11 +79,8 @@ def _folder(corpus: Corpus, folder: Path) -> list[Utterance]:
         found += [replace(u, split=split) if split else u for u in _folder(corpus, child)]
     for split, name in (("valid", "validation_list.txt"), ("test", "testing_list.txt")):
         if name in named:
-            listed = {
-                (folder / nfc(line.strip()).replace("\\", "/")).with_suffix("")
-                for line in read_lines(named[name])
-                if line.strip()
-            }
+            lines = filter(None, (nfc(line.strip()).replace("\\", "/") for line in read_lines(named[name])))
+            listed = {(folder / line).with_suffix("") for line in lines}
             found = [replace(u, split=split) if Path(nfc(str(u.path))).with_suffix("") in listed else u for u in found]
     return found
 
@@ -111,9 +105,7 @@ def _loose(corpus: Corpus, files: list[Path]) -> list[Utterance]:
     found, beside = [], set()
     for path in filter(is_audio, files):
         stem, speaker, text, layout = nfc(path.stem), "", "", "folders"
-        texts = [
-            named[name] for ending in (".normalized.txt", ".lab", ".txt") if (name := stem.lower() + ending) in named
-        ]
+        texts = [named[name] for ending in TRANSCRIPT_ENDINGS if (name := stem.lower() + ending) in named]
         if texts:
             text, layout = _transcript(corpus, texts[0]), "audio with transcripts beside it"
             beside.update(texts)
@@ -130,11 +122,8 @@ def _loose(corpus: Corpus, files: list[Path]) -> list[Utterance]:
     orphans = [f"{where} ({key})" for key, (where, _) in chapter.items() if key not in stems]
     if beside:
         spare = re.compile(r"\.original\.txt$|^(readme|licen[sc]e|copying|credits)")
-        orphans += [
-            str(p)
-            for name, p in named.items()
-            if name.endswith((".txt", ".lab")) and p not in beside and not spare.search(name)
-        ]
+        transcripts = [p for name, p in named.items() if name.endswith(TRANSCRIPT_ENDINGS) and not spare.search(name)]
+        orphans += [str(path) for path in transcripts if path not in beside]
     corpus.orphans += orphans
     return found
 

@@ -12,7 +12,7 @@ from ..errors import InputError
 from ..features import MelSettings, log_mel_stream
 from .cache import cached, read_dump, read_sound
 from .clips import Clips, voice
-from .corpus import Corpus, Utterance
+from .utterances import Corpus, Utterance
 
 RATE, FRAMES_PER_SECOND, MIN_FRAMES = 16000, 100, 40
 FEATURES = {  # checkpoints hold these names, so their meanings must never change
@@ -81,9 +81,8 @@ class Crops:
         crops = []
         for speaker in rng.choice(len(self.voices), self.n_speakers, p=self.shares):
             ends = self.ends[speaker]
-            for member in self.voices[speaker][
-                np.searchsorted(ends, rng.integers(ends[-1], size=self.n_crops), "right")
-            ]:
+            frames = rng.integers(ends[-1], size=self.n_crops)  # so that a clip's chance follows its length
+            for member in self.voices[speaker][np.searchsorted(ends, frames, "right")]:
                 mel = self.clips[member]
                 crops.append(mel[rng.integers(len(mel) - self.frames + 1) :][: self.frames])
         return torch.from_numpy(np.stack(crops)).float().mT

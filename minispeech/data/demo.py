@@ -55,13 +55,11 @@ def write(folder: Path, phrases: int = 40, keywords: int = 10) -> Path:
             rng = np.random.default_rng(0)
             for voice in VOICES:
                 (folder / voice / "wavs").mkdir(parents=True, exist_ok=True)
-                texts = [KEYWORD] * keywords + [
-                    " ".join(rng.choice(WORDS[1:], rng.integers(2, 6))) for _ in range(phrases)
-                ]
+                texts = [KEYWORD] * keywords
+                texts += [" ".join(rng.choice(WORDS[1:], rng.integers(2, 6))) for _ in range(phrases)]
                 for index, text in enumerate(texts):
                     audio.write(folder / voice / "wavs" / f"{index:03d}.wav", speak(text, voice, rng), RATE)
-                (folder / voice / "metadata.csv").write_text(
-                    "".join(f"{i:03d}|{text}\n" for i, text in enumerate(texts))
-                )
+                lines = [f"{index:03d}|{text}\n" for index, text in enumerate(texts)]
+                (folder / voice / "metadata.csv").write_text("".join(lines))
             (folder / "README.txt").write_text("Synthetic speech, made by minispeech.data.demo.\n")
     return folder

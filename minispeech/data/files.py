@@ -15,11 +15,8 @@ def listing(folder: Path) -> tuple[list[Path], list[Path]]:
     with os.scandir(folder) as entries:
         kept = [e for e in entries if not e.name.startswith((".", "~$")) and e.name not in ("__MACOSX", "@eaDir")]
     kept.sort(key=lambda entry: nfc(entry.name))
-    above = (
-        {parent.resolve() for parent in (folder, *folder.parents)}
-        if any(e.is_symlink() and e.is_dir() for e in kept)
-        else set()
-    )
+    has_links = any(e.is_symlink() and e.is_dir() for e in kept)
+    above = {parent.resolve() for parent in (folder, *folder.parents)} if has_links else set()
     folders = [folder / e.name for e in kept if e.is_dir() and not (above and Path(e.path).resolve() in above)]
     files = [folder / e.name for e in kept if not e.is_dir()]
     return files, [path for path in folders if not ((path / "config.json").exists() and (path / ".lock").exists())]
@@ -35,9 +32,8 @@ def audio_under(folder: Path) -> list[Path]:
 
 
 def _parts(reference: str) -> list[str]:
-    *folders, name = [part for part in nfc(reference).replace("\\", "/").split("/") if part not in ("", ".", "..")] or [
-        ""
-    ]
+    parts = [part for part in nfc(reference).replace("\\", "/").split("/") if part not in ("", ".", "..")]
+    *folders, name = parts or [""]
     return [*folders, Path(name).stem if is_audio(Path(name)) else name]
 
 
@@ -56,11 +52,8 @@ class Finder:
 
     def candidates(self, reference: str) -> list[Path]:
         plain = reference.replace("\\", "/")
-        for path in (
-            self.base / plain,
-            self.base / "clips" / plain,
-            Path(plain),
-        ):  # Kaldi's are from the working folder
+        # Common Voice's names start in clips/, and Kaldi's in the working folder.
+        for path in (self.base / plain, self.base / "clips" / plain, Path(plain)):
             if is_audio(path) and os.path.isfile(path):
                 return [path]
         wanted, ranked = _parts(reference)[::-1], defaultdict(list)
@@ -68,9 +61,8 @@ class Finder:
             # The shorter path must be the tail of the longer: a moved corpus is found, a namesake is not.
             pairs = list(zip(wanted, _parts(path.relative_to(self.base).as_posix())[::-1], strict=False))
             if all(a.casefold() == b.casefold() for a, b in pairs):
-                ranked[len(pairs), all(a == b for a, b in pairs), plain.lower().endswith(path.suffix.lower())].append(
-                    path
-                )
+                same_case, same_ending = all(a == b for a, b in pairs), plain.lower().endswith(path.suffix.lower())
+                ranked[len(pairs), same_case, same_ending].append(path)
         return ranked[max(ranked)] if ranked else []
 
     def find(self, reference: str, where: str) -> Path | None:

@@ -13,8 +13,9 @@ from ..errors import InputError
 from ..features import find_word, level_db
 from .cache import cached, read_sound
 from .clips import Clips, hold_out
-from .corpus import Corpus, Utterance, read_corpus
+from .corpus import read_corpus
 from .lists import nfc
+from .utterances import Corpus, Utterance
 
 RATE = 16000
 MARGIN = RATE // 5  # samples kept on each side of a keyword
@@ -74,9 +75,8 @@ def _load(corpus: Corpus, keywords: Sequence[str], folder: Path | None) -> Clips
         if k or not mentions(u, keywords)
     ]
     settings = dict(task="kws", words=[u.name for u in labelled if u.label])
-    return cached(
-        replace(corpus, utterances=labelled), lambda u: _word(u) if u.label else _levelled(u), settings, RATE, folder
-    )
+    corpus = replace(corpus, utterances=labelled)
+    return cached(corpus, lambda u: _word(u) if u.label else _levelled(u), settings, RATE, folder)
 
 
 def _split(clips: Clips, share: float) -> tuple[Clips, Clips]:
@@ -84,9 +84,8 @@ def _split(clips: Clips, share: float) -> tuple[Clips, Clips]:
         kept = int(clips.lengths[0] * (1 - share))
         return clips.cut(0, 0, kept), clips.cut(0, kept, int(clips.lengths[0]) - kept)
     by_speaker = len(clips.groups(lambda u: u.speaker)) >= 8
-    return hold_out(
-        clips, min(share, 3 * 3600 * RATE / clips.lengths.sum()), lambda u: u.speaker if by_speaker else u.name
-    )
+    share = min(share, 3 * 3600 * RATE / clips.lengths.sum())  # three hours at most
+    return hold_out(clips, share, lambda u: u.speaker if by_speaker else u.name)
 
 
 def load(
@@ -124,10 +123,8 @@ def load(
     speech = parts("", 0.25) + [others(read_corpus(path), 0.25) for path in negatives]
     bundled = [Corpus(data.root, data.noise, {"background noise"})] if data.noise else []
     sounds = [others(corpus, 0.15) for corpus in [*map(read_corpus, noise), *bundled]]
-    training, validation = (
-        Sounds(*([pair[side] for pair in kind] for kind in (words, speech, sounds))) for side in (0, 1)
-    )
-    return training, validation
+    train, held = (Sounds(*([pair[side] for pair in kind] for kind in (words, speech, sounds))) for side in (0, 1))
+    return train, held
 
 
 def measured_rooms(path: Path) -> list[np.ndarray]:

@@ -131,18 +131,13 @@ def _json_rows(path: Path, lines: list[str]) -> list[Row]:
 
 def _alike(text: str, normalised: str) -> bool:
     first, second = text.lower(), normalised.lower()
-    return (
-        not first
-        or bool(set(first.split()) & set(second.split()))
-        or SequenceMatcher(None, first, second).ratio() > 0.5
-    )
+    share_a_word = bool(set(first.split()) & set(second.split()))
+    return not first or share_a_word or SequenceMatcher(None, first, second).ratio() > 0.5
 
 
 def _headerless_rows(path: Path, rows: list[tuple[int, list[str]]], separator: str) -> list[Row]:
     """LJSpeech's `id|text` or `id|text|normalised text`."""
-    remedy = (
-        f"add a header row such as {separator.join(('path', 'speaker', 'text'))}, and quote or remove stray separators"
-    )
+    remedy = f"add a header row such as path{separator}speaker{separator}text, and quote or remove stray separators"
     triples = [(number, cells) for number, cells in rows if len(cells) == 3]
     fewer, more = sorted(len({cells[k] for _, cells in triples}) for k in (1, 2))
     if triples and 2 * fewer <= more:

@@ -67,9 +67,8 @@ def find_tables(corpus: Corpus, folder: Path, files: list[Path]) -> list[Utteran
     for path in files:
         ending, stem = path.suffix.lower(), path.stem.lower()
         expected = stem.startswith(("metadata", "manifest")) or stem == "train"
-        if (ending in TABLES and not stem.endswith((".trans", ".book"))) or (
-            ending == ".txt" and stem.startswith("metadata")
-        ):
+        is_table = ending in TABLES and not stem.endswith((".trans", ".book"))  # those two are LibriTTS's notes
+        if is_table or (ending == ".txt" and stem.startswith("metadata")):
             try:
                 rows, finder = _rows(path)
             except InputError as error:

@@ -13,7 +13,7 @@ from ..errors import InputError
 from ..features import on_device, power, stft
 from .cache import cached, read_sound
 from .clips import Clips, voice
-from .corpus import Corpus, Utterance
+from .utterances import Corpus, Utterance
 
 HEADROOM = 1.25  # single speakers are cached at this multiple of the rate, so that slowed speech still fills the band
 LEVEL_RMS = 0.05
@@ -59,10 +59,8 @@ def load(corpus: Corpus, rate: int, folder: Path | None = None) -> Clips:
         if not u.sources:
             wave = read_sound(u, round(rate * HEADROOM), min_seconds=0.25)
             return wave / wave.std()
-        waves = [
-            read_sound(u, rate, 0.25),
-            *(audio.read(path, rate, start_s=u.start_s, end_s=u.end_s)[0] for path in u.sources),
-        ]
+        waves = [read_sound(u, rate, 0.25)]
+        waves += [audio.read(path, rate, start_s=u.start_s, end_s=u.end_s)[0] for path in u.sources]
         if np.ptp([len(wave) for wave in waves]) > rate // 100:
             raise InputError(f"{u.path}: its sources differ from it in length")
         return np.stack([wave[: min(map(len, waves))] for wave in waves], 1) / max(1, np.abs(waves[0]).max())

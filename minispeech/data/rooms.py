@@ -2,8 +2,6 @@
 
 import numpy as np
 
-__all__ = ["impulse_response"]
-
 SOUND_M_PER_S = 343.0
 HALF_TAPS = 8  # of the windowed sinc that places an echo between two samples
 
@@ -54,9 +52,8 @@ def random_room(
 
     def around(centre: np.ndarray, radius_m: np.ndarray | float, height_m: float) -> np.ndarray:
         angle = rng.uniform(0, 2 * np.pi)
-        return (centre * (1, 1, 0) + (0, 0, height_m) + radius_m * np.array([np.cos(angle), np.sin(angle), 0])).clip(
-            0.1, size - 0.1
-        )
+        offset = radius_m * np.array([np.cos(angle), np.sin(angle), 0])
+        return (centre * (1, 1, 0) + (0, 0, height_m) + offset).clip(0.1, size - 0.1)
 
     device = rng.uniform((0.4, 0.4, 0.5), (size[0] - 0.4, size[1] - 0.4, 1.5))
     mics = around(device, spacing_m * (np.arange(n_mics)[:, None] - (n_mics - 1) / 2), device[2])

@@ -118,18 +118,19 @@ class Scenes:
         if not decoy:
             return wave, labels
         cut = margin + int(word * rng.uniform(0.35, min(0.65, 1 - 1 / self.n_states)))
-        kind = rng.integers(4 + 2 * bool(self.sounds.speech)) if self.training else 3
-        if kind > 3:  # a near miss: two fifths of the word are other speech
+        kinds = ["start", "end", "swapped", "reversed"] + ["patched"] * 2 * bool(self.sounds.speech)
+        kind = kinds[rng.integers(len(kinds))] if self.training else "reversed"
+        if kind == "patched":  # two fifths of the word are other speech
             first = margin + int(word * rng.choice([0, 0.3, 0.6]))
             span = slice(first, first + int(0.4 * word))
             wave[span] = labels[first:] = 0
             self._fill(wave[span], self.sounds.speech, stage.speed, 1.0, rng)
             return wave, labels
-        if kind == 0:
+        if kind == "start":
             return wave[:cut], labels[:cut]
-        if kind == 2:  # the second part, then the first
+        if kind == "swapped":
             return np.r_[wave[cut:-margin], wave[margin:cut]], np.r_[0 * labels[cut:-margin], labels[margin:cut]]
-        wave = wave[cut:] if kind == 1 else wave[::-1]
+        wave = wave[cut:] if kind == "end" else wave[::-1]
         return wave, 0 * labels[: len(wave)]
 
     def _fill(
@@ -156,6 +157,7 @@ class Scenes:
 
     def _scene(self, tracks: np.ndarray, labels: np.ndarray, stage: Stage, rng: np.random.Generator) -> bool:
         """Write the talker's track and the background's. Say whether the background is playback."""
+        # In training, with other speech at hand: 45% keywords, 15% decoys, 12% spliced and 25% plain speech, 3% nobody.
         (talker, background), speech, draw = tracks, self.sounds.speech, rng.random()
         decoy = draw > (0.6 if not speech else 0.45 if self.training else 0.15)
         if not decoy or draw < 0.6 * self.training or not speech:
@@ -172,13 +174,8 @@ class Scenes:
                 np.tanh(background, out=background)
             background *= _gain(stage.sir_db if kind == "talker" else stage.ser_db, rng)
         if kind in ("noise", "talker") and self.sounds.noise and rng.random() < 0.9:
-            self._fill(
-                background,
-                self.sounds.noise,
-                stage.speed if rng.random() < 0.5 else (1, 1),
-                _gain(stage.snr_db, rng),
-                rng,
-            )
+            speed = stage.speed if rng.random() < 0.5 else (1, 1)
+            self._fill(background, self.sounds.noise, speed, _gain(stage.snr_db, rng), rng)
         elif kind != "quiet":
             background += _gain(stage.snr_db, rng) * (rng.random(SAMPLES, np.float32) - 0.5)
         return bool(kind == "echo")

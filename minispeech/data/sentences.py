@@ -14,8 +14,8 @@ from ..features import MelSettings, log_mel, pitch, trim_silence
 from ..models.tacotron import collate
 from .cache import cached, read_dump, read_sound
 from .clips import Clips
-from .corpus import Corpus, Utterance
 from .text import speakable, split_symbols, to_tokens
+from .utterances import Corpus, Utterance
 
 MAX_SECONDS = 30
 

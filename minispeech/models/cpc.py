@@ -53,10 +53,9 @@ class Quantizer(nn.Module):
         self.register_buffer("ema_weight", self.embedding.clone())
 
     def nearest(self, x: Tensor) -> Tensor:
+        rows = x.detach().flatten(0, -2).float()
         with torch.autocast(x.device.type, enabled=False):  # half precision cannot tell near codes apart
-            distances = torch.addmm(
-                self.embedding.square().sum(1), x.detach().flatten(0, -2).float(), self.embedding.T, alpha=-2
-            )
+            distances = torch.addmm(self.embedding.square().sum(1), rows, self.embedding.T, alpha=-2)  # less ‖x‖²
         return distances.min(1).indices.view(x.shape[:-1])
 
     def in_use(self) -> Tensor:
@@ -90,11 +89,10 @@ class Quantizer(nn.Module):
             self._revive(rows)
         units = self.nearest(rows)
         codes = self.embedding[units].view_as(x)
-        totals = rows.new_zeros(len(self.embedding), rows.shape[1] + 1).index_add_(
-            0, units, F.pad(rows, (0, 1), value=1)
-        )
+        totals = rows.new_zeros(len(self.embedding), rows.shape[1] + 1)  # each code's summed inputs, then their count
+        totals.index_add_(0, units, F.pad(rows, (0, 1), value=1))
         if self.training:
-            self._average(totals)  # each code's summed inputs and, last, their count
+            self._average(totals)
         return x + (codes - x).detach(), 0.25 * F.mse_loss(x, codes), perplexity(totals[:, -1])
 
 
@@ -123,7 +121,7 @@ class Encoder(nn.Module):
         self.quantizer = Quantizer(n_codes, z_dim, decay, revive)
         self.rnn = nn.LSTM(z_dim, c_dim, batch_first=True)
 
-    def disguise(self, patches: Tensor) -> Tensor:
+    def _disguise(self, patches: Tensor) -> Tensor:
         """Give each frame's patch (B, T, 4, mels) a voice and level of its own, so that neither predicts anything."""
         bins, shape = torch.arange(patches.shape[3], device=patches.device), (*patches.shape[:2], 1, 1)
         stretch = patches.new_empty(shape).uniform_(-self.warp, self.warp)
@@ -137,7 +135,7 @@ class Encoder(nn.Module):
         """(B, mels, 2T) -> (B, T, D). Frame t sees mel frames 2t - 1 to 2t + 2."""
         patches = F.pad(mels.mT, (0, 0, 1, 1)).unfold(1, 4, 2).mT
         if self.training and (self.warp or self.gain):
-            patches = self.disguise(patches)
+            patches = self._disguise(patches)
         x = self.layers(F.linear(patches.flatten(2), self.conv.weight.mT.flatten(1))).float()  # the convolution
         return F.normalize(x, dim=2) * x.shape[2] ** 0.5 if self.spherical else x
 
@@ -203,7 +201,9 @@ class CPCLoss(nn.Module):
         `negatives` fixes the draw: crop and frame indices into z, each (K, B, negatives, P).
         """
         crops, context = len(z) // n_speakers, c[:, : z.shape[1] - len(self.predictors)].contiguous()
-        predicted = torch.stack([predict(context) for predict in self.predictors], 2) / z.shape[2] ** 0.5
+        weight, bias = (torch.cat(parts) for parts in zip(*(p.parameters() for p in self.predictors), strict=True))
+        scale = z.shape[2] ** -0.5
+        predicted = F.linear(context, scale * weight, scale * bias).unflatten(2, (-1, z.shape[2]))  # (B, P, K, D)
         if negatives or self.n_negatives:
             scores, true = self._against_drawn(predicted, z, crops, negatives)
         else:

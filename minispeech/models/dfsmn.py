@@ -56,8 +56,8 @@ class Unit(nn.Module):
     def stream(self, x: Tensor, real: Tensor, past: Tensor, waiting: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """`forward` on (T, C, width), `right` frames late. Frames that are not `real` stand for its zero padding."""
         count, shrunk, delayed = x.shape[0], torch.cat([past, self.shrink(x) * real]), torch.cat([waiting, x])
-        kernel = (self.taps + self.present).permute(2, 1, 0)  # for a few frames this is quicker than a convolution
-        y = self.expand((shrunk.unfold(0, self.left + self.right, 1).movedim(3, 1) * kernel).sum(1)).relu()
+        windows = shrunk.unfold(0, self.left + self.right, 1)  # for a few frames this is quicker than a convolution
+        y = self.expand((windows * (self.taps + self.present).squeeze(1)).sum(3)).relu()
         return delayed[:count] + y if self.residual else y, shrunk[count:], delayed[count:]
 
 
@@ -118,7 +118,8 @@ class DFSMN(nn.Module):
         for index, unit in enumerate(self.units):
             late = self.delay - index * unit.right
             x, *kept = unit.stream(x, real[late : late + count], *cache[1 + 2 * index : 3 + 2 * index])
-            x = x.amax(1, keepdim=True) if index == self.select_after else x
+            if index == self.select_after and features.shape[1] > 1:
+                x = x.amax(1, keepdim=True)
             new_cache += kept
         return self.decision(x.squeeze(1)), new_cache
 

@@ -145,24 +145,23 @@ class Block(nn.Module):
 
     def __init__(self, mixer: str, width: int, hidden_width: int, dropout: float, kernel: int) -> None:
         super().__init__()
-        attends = mixer == "attention"
-        self.mixer = (
-            nn.MultiheadAttention(width, 2, bias=False, batch_first=True)
-            if attends
-            else Conv(width, width, kernel, groups=width)
-        )
-        self.up, self.down = Conv(width, hidden_width, 9 if attends else 1), Conv(hidden_width, width)
+        self.mixer: nn.Module
+        if mixer == "attention":
+            self.mixer = nn.MultiheadAttention(width, 2, bias=False, batch_first=True)
+        else:
+            self.mixer = Conv(width, width, kernel, groups=width)
+        self.up, self.down = Conv(width, hidden_width, 9 if mixer == "attention" else 1), Conv(hidden_width, width)
         self.mixer_norm = nn.LayerNorm(width)
         self.norm = nn.LayerNorm(width)
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         y = self.mixer_norm(x) * mask
-        y = self.mixer(y) if isinstance(self.mixer, Conv) else self.mixer(y, y, y, ~mask[..., 0], need_weights=False)[0]
-        x = x + self.dropout(y)
         if isinstance(self.mixer, Conv):
+            x = x + self.dropout(self.mixer(y))
             return x + self.dropout(self.down(self.up(self.norm(x)).relu()))
-        return x + self.dropout(self.down(F.gelu(self.up(self.norm(x) * mask) / 3)))
+        x = x + self.dropout(self.mixer(y, y, y, ~mask[..., 0], need_weights=False)[0])
+        return x + self.dropout(self.down(F.gelu(self.up(self.norm(x) * mask) / 3)))  # 3 is the root of the kernel's 9
 
 
 class Stack(nn.Module):
@@ -270,9 +269,8 @@ class DiffNet(nn.Module):
         super().__init__()
         self.input, self.skip, self.out = Conv(n_mels, width), Conv(width, width), Conv(width, n_mels)
         self.step = nn.Sequential(nn.Linear(width, 4 * width), nn.Mish(), nn.Linear(4 * width, width))
-        self.layers = nn.ModuleList(
-            GatedLayer(width, condition_width, 2 ** (i % dilation_cycle)) for i in range(layers)
-        )
+        dilations = [2 ** (index % dilation_cycle) for index in range(layers)]
+        self.layers = nn.ModuleList(GatedLayer(width, condition_width, dilation) for dilation in dilations)
         for module in self.modules():
             if isinstance(module, Conv):
                 nn.init.kaiming_normal_(module.weight)
@@ -342,20 +340,18 @@ class DiffSpeech(nn.Module):
             encoder_kernel,
             symbol_dropout,
         )
-        self.denoiser = DiffNet(
-            n_mels, n_mels if residual_std else width, denoiser_width, denoiser_layers, dilation_cycle
-        )
+        condition_width = n_mels if residual_std else width
+        self.denoiser = DiffNet(n_mels, condition_width, denoiser_width, denoiser_layers, dilation_cycle)
         for name, value in dict(mel_mean=0.0, mel_std=1.0, mel_min=-6.0, mel_max=6.0).items():
             self.register_buffer(name, torch.full((n_mels,), value))
-        self.register_buffer(
-            "alpha_bar", (1 - torch.linspace(1e-4, 0.06, diffusion_steps)).cumprod(0), persistent=False
-        )
+        betas = torch.linspace(1e-4, 0.06, diffusion_steps)
+        self.register_buffer("alpha_bar", (1 - betas).cumprod(0), persistent=False)
         self.register_buffer("denoiser_trained", torch.tensor(0))
 
-    def to_unit_range(self, mels: Tensor) -> Tensor:
+    def _to_unit_range(self, mels: Tensor) -> Tensor:
         return 2 * (mels - self.mel_min) / (self.mel_max - self.mel_min).clamp(min=1e-3) - 1
 
-    def predict_noise(self, noisy: Tensor, step: Tensor, smooth: Tensor, condition: Tensor, mask: Tensor) -> Tensor:
+    def _predict_noise(self, noisy: Tensor, step: Tensor, smooth: Tensor, condition: Tensor, mask: Tensor) -> Tensor:
         """All (B, T, ·) but `step` (B,). `smooth` is the auxiliary mel in the unit range."""
         if not self.residual_std:
             return self.denoiser(noisy.mT, step, condition.mT, mask).mT.float()
@@ -398,22 +394,20 @@ class DiffSpeech(nn.Module):
             losses["duration"] = 0.1 * masked_mean((predicted.log1p() - durations[..., None].log1p()).square(), mask)
             losses["length"] = (predicted.sum((1, 2)).log1p() - mel_lengths.log1p()).square().mean()
             losses["pitch"] = masked_mean((octaves - (f0_hz[..., None].clamp(min=1) / 150).log2()).abs(), voiced)
-            losses["voicing"] = 0.3 * masked_mean(
-                F.binary_cross_entropy_with_logits(voicing, voiced.float(), reduction="none"), frames
-            )
+            voicing_error = F.binary_cross_entropy_with_logits(voicing, voiced.float(), reduction="none")
+            losses["voicing"] = 0.3 * masked_mean(voicing_error, frames)
         if stage != "auxiliary":
             step = torch.randint(self.shallow_steps, (len(mels),), device=mels.device)
             noise = torch.randn_like(mels)
             alpha_bar = self.alpha_bar[step][:, None, None]
-            noisy = alpha_bar.sqrt() * self.to_unit_range(mels) + (1 - alpha_bar).sqrt() * noise
-            smooth = self.to_unit_range(smooth.detach() * self.mel_std + self.mel_mean)
-            losses["diffusion"] = masked_mean(
-                (self.predict_noise(noisy, step, smooth, condition.detach(), frames) - noise).abs(), frames
-            )
+            noisy = alpha_bar.sqrt() * self._to_unit_range(mels) + (1 - alpha_bar).sqrt() * noise
+            smooth = self._to_unit_range(smooth.detach() * self.mel_std + self.mel_mean)
+            predicted_noise = self._predict_noise(noisy, step, smooth, condition.detach(), frames)
+            losses["diffusion"] = masked_mean((predicted_noise - noise).abs(), frames)
             self.denoiser_trained.clamp_(min=int(self.training))
         return losses, F.one_hot(path, tokens.shape[1]).float()
 
-    def sample(self, smooth: Tensor, condition: Tensor, mask: Tensor, sampling_steps: int | None, seed: int) -> Tensor:
+    def _sample(self, smooth: Tensor, condition: Tensor, mask: Tensor, sampling_steps: int | None, seed: int) -> Tensor:
         """Noise the auxiliary mel to step K - 1 and descend: through every step, or by DDIM in `sampling_steps`."""
 
         def noise(index: int) -> Tensor:  # the same for a frame whatever else is in the batch; torch draws in sixteens
@@ -427,7 +421,7 @@ class DiffSpeech(nn.Module):
         x = alpha_bars[steps[0]] ** 0.5 * smooth + (1 - alpha_bars[steps[0]]) ** 0.5 * noise(self.shallow_steps)
         for step, lower in zip(steps, steps[1:], strict=False):
             now, then = alpha_bars[step], alpha_bars[lower]
-            predicted = self.predict_noise(x, torch.full((len(x),), step, device=x.device), smooth, condition, mask)
+            predicted = self._predict_noise(x, torch.full((len(x),), step, device=x.device), smooth, condition, mask)
             clean = ((x - (1 - now) ** 0.5 * predicted) / now**0.5).clamp(-1, 1)
             variance = 0.0 if sampling_steps else (1 - now / then) * (1 - then) / (1 - now)  # DDPM's posterior
             kept = (max(1 - then - variance, 0) / (1 - now)) ** 0.5
@@ -456,11 +450,10 @@ class DiffSpeech(nn.Module):
         frames = length_mask(lengths, int(lengths.max()))
         expanded, path = self.auxiliary.expand(states, F.pad(ends, (1, 0)).diff(dim=1), frames.shape[1])
         octaves, voicing = self.auxiliary.pitch(expanded, frames).unbind(2)
-        smooth, condition = self.auxiliary.decode(
-            expanded, 150 * 2 ** (octaves + semitones / 12) * (voicing > 0), frames
-        )
+        f0_hz = 150 * 2 ** (octaves + semitones / 12) * (voicing > 0)
+        smooth, condition = self.auxiliary.decode(expanded, f0_hz, frames)
         mels = smooth * self.mel_std + self.mel_mean
         if sampling_steps != 0 and self.denoiser_trained:
-            unit = self.sample(self.to_unit_range(mels), condition, frames, sampling_steps, seed)
+            unit = self._sample(self._to_unit_range(mels), condition, frames, sampling_steps, seed)
             mels = self.mel_min + (unit + 1) / 2 * (self.mel_max - self.mel_min)
         return mels, lengths, F.one_hot(path, tokens.shape[1]).float()

@@ -41,12 +41,15 @@ PRESETS: dict[str, dict[str, Any]] = {
         attention_width=64,
         postnet_width=128,
         postnet_layers=3,
-        dropout=0.15,
+        dropout=0.3,
+        prenet_dropout=0.65,
         zoneout=0.0,
     ),
     "paper": {},
 }
 MAX_FRAMES_PER_TOKEN = 20
+Layer = Callable[[Tensor], Tensor]
+Projection = Callable[[Tensor], tuple[Tensor, Tensor]]  # decoder states -> frames and stop logits
 Step = tuple[Tensor, Tensor, Tensor]  # from decoding: r frames (B, r, M), attention (B, N), has it ended (B,)
 
 
@@ -184,7 +187,7 @@ class Prenet(nn.Module):
         return x
 
 
-def looped_linear(weight: Tensor) -> Callable[[Tensor], Tensor]:
+def looped_linear(weight: Tensor) -> Layer:
     """x -> x @ weight.T, for use in a loop. The weight's gradient is one large product after it, not one a step."""
     inputs: list[Tensor] = []
     gradients: list[Tensor] = []
@@ -245,9 +248,9 @@ class LocationDecoder(nn.Module):
     def cell(self, gates: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
         i, f, g, o = gates.float().chunk(4, 1)
         new_c = f.sigmoid() * c + i.sigmoid() * g.tanh()
-        keep: Any = (
-            (torch.rand(2, *h.shape, device=h.device) < self.zoneout).float() if self.training else [self.zoneout] * 2
-        )
+        keep: Any = [self.zoneout] * 2  # of the old state: this share of each unit, or in training all of some units
+        if self.training:
+            keep = (torch.rand(2, *h.shape, device=h.device) < self.zoneout).float()
         return torch.lerp(o.sigmoid() * new_c.tanh(), h, keep[0]), torch.lerp(new_c, c, keep[1])
 
     def attender(self, memory: Tensor, mask: Tensor) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
@@ -288,14 +291,7 @@ class LocationDecoder(nn.Module):
             upper.append(h)
         return torch.cat([torch.stack(upper, 1), contexts], 2), attention
 
-    def decode(
-        self,
-        memory: Tensor,
-        mask: Tensor,
-        prenet: Callable[[Tensor], Tensor],
-        project: Callable[[Tensor], tuple[Tensor, Tensor]],
-        frame: Tensor,
-    ) -> Iterator[Step]:
+    def decode(self, memory: Tensor, mask: Tensor, prenet: Layer, project: Projection, frame: Tensor) -> Iterator[Step]:
         attend = self.attender(memory, mask)
         zeros = memory.new_zeros(len(memory), self.first.hidden_size)
         states = [(zeros, zeros)] * 2
@@ -304,9 +300,8 @@ class LocationDecoder(nn.Module):
             x = torch.cat([context, prenet(frame)], 1)
             for index, lstm in enumerate((self.first, self.second)):
                 h, c = states[index]
-                states[index] = self.cell(
-                    F.linear(x, lstm.weight_ih, lstm.bias_ih) + F.linear(h, lstm.weight_hh, lstm.bias_hh), h, c
-                )
+                gates = F.linear(x, lstm.weight_ih, lstm.bias_ih) + F.linear(h, lstm.weight_hh, lstm.bias_hh)
+                states[index] = self.cell(gates, h, c)
                 x = states[index][0]
             frames, stop_logits = project(torch.cat([x, context], 1)[:, None])
             frame = frames[:, -1]
@@ -343,20 +338,10 @@ class WindowDecoder(nn.Module):
         moves, attention = self.attend(self.key(memory), mask, lower, before)
         context = take(memory, at)
         upper = lower + self.second(torch.cat([context, lower], 2))[0]
-        return (
-            torch.cat([upper, context], 2),
-            attention,
-            -moves.gather(2, (at - before).clamp(max=self.r)[..., None])[..., 0],
-        )
+        surprise = -moves.gather(2, (at - before).clamp(max=self.r)[..., None])[..., 0]
+        return torch.cat([upper, context], 2), attention, surprise
 
-    def decode(
-        self,
-        memory: Tensor,
-        mask: Tensor,
-        prenet: Callable[[Tensor], Tensor],
-        project: Callable[[Tensor], tuple[Tensor, Tensor]],
-        frame: Tensor,
-    ) -> Iterator[Step]:
+    def decode(self, memory: Tensor, mask: Tensor, prenet: Layer, project: Projection, frame: Tensor) -> Iterator[Step]:
         """Moves and stops come at their median time: when the chance of not having come yet falls under a half."""
         keys = self.key(memory)
         at = mask.new_zeros(len(mask), 1, dtype=torch.long)
@@ -411,12 +396,10 @@ class Tacotron2(nn.Module):
         self.register_buffer("mel_std", torch.ones(n_mels))
         self.symbols = nn.Embedding(n_symbols, embedding_width, padding_idx=0)
         self.speakers = nn.Embedding(n_speakers, speaker_width)
-        self.convs: Any = nn.ModuleList(
-            ConvLayer(n, encoder_width) for n in (embedding_width, encoder_width, encoder_width)
-        )
+        self.convs: Any = nn.ModuleList(ConvLayer(n, encoder_width) for n in [embedding_width] + 2 * [encoder_width])
         for layer in self.convs:
             nn.init.xavier_uniform_(layer.get_parameter("conv.weight"), nn.init.calculate_gain("relu"))
-        self.blstm = nn.LSTM(encoder_width, encoder_width // 2, batch_first=True, bidirectional=True)
+        self.onward, self.back = (nn.LSTM(encoder_width, encoder_width // 2, batch_first=True) for _ in range(2))
         self.prenet = Prenet(n_mels, prenet_width, prenet_dropout)
         sizes = encoder_width + speaker_width, prenet_width, decoder_width, attention_width
         self.decoder = (
@@ -432,23 +415,22 @@ class Tacotron2(nn.Module):
         self.postnet: Any = nn.ModuleList(map(ConvLayer, widths, widths[1:]))
         nn.init.constant_(self.postnet[-1].get_parameter("norm.weight"), 0.1)  # a correction should start small
 
-    def encode(self, tokens: Tensor, token_lengths: Tensor, speakers: Tensor) -> tuple[Tensor, Tensor]:
+    def _encode(self, tokens: Tensor, token_lengths: Tensor, speakers: Tensor) -> tuple[Tensor, Tensor]:
         """The memory (B, N, W) and its mask (B, N)."""
         mask, x = length_mask(token_lengths, tokens.shape[1]), self.symbols(tokens).mT
         for layer in self.convs:
             x = self.dropout(layer(x, mask[:, None]).relu())
-        # Each direction reads a copy with the padding behind it. Packing would make a GPU wait for the lengths.
-        at, length = torch.arange(tokens.shape[1], device=tokens.device), token_lengths[:, None]
-        left, right = self.blstm(torch.cat([x.mT, take(x.mT, (at + length) % len(at))]))[0].chunk(2)
-        x = torch.cat([left.chunk(2, 2)[0], take(right.chunk(2, 2)[1], (at - length) % len(at))], 2) * mask[..., None]
+        # Each text is reversed in front of its padding. Packing for a BLSTM would make a GPU wait for the lengths.
+        reverse = (token_lengths[:, None] - 1 - torch.arange(tokens.shape[1], device=tokens.device)) % tokens.shape[1]
+        x = torch.cat([self.onward(x.mT)[0], take(self.back(take(x.mT, reverse))[0], reverse)], 2) * mask[..., None]
         return torch.cat([x, self.speakers(speakers.view(-1, 1)).expand(-1, x.shape[1], -1)], 2), mask
 
-    def project(self, states: Tensor) -> tuple[Tensor, Tensor]:
+    def _project(self, states: Tensor) -> tuple[Tensor, Tensor]:
         """(B, S, width + W) -> frames (B, T, M) and stop logits (B, T)."""
         frames = self.to_frames(states).unflatten(2, (-1, self.r)).mT.flatten(1, 2)
         return frames.float(), self.to_stop(states).flatten(1).float()
 
-    def refine(self, mels: Tensor, frames: Tensor) -> Tensor:
+    def _refine(self, mels: Tensor, frames: Tensor) -> Tensor:
         x = mels.mT
         for layer in self.postnet[:-1]:
             x = self.dropout(layer(x, frames[:, None]).tanh())
@@ -456,8 +438,9 @@ class Tacotron2(nn.Module):
 
     def _teacher_force(
         self, tokens: Tensor, token_lengths: Tensor, target: Tensor, frames: Tensor, speakers: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor, dict[str, Tensor]]:
-        memory, mask = self.encode(tokens, token_lengths, speakers)
+    ) -> tuple[tuple[Tensor, Tensor, Tensor, Tensor], dict[str, Tensor]]:
+        """The outputs of `forward` for a standardised `target` with mask `frames`, and the attention's own losses."""
+        memory, mask = self._encode(tokens, token_lengths, speakers)
         prenet = self.prenet(F.pad(target[:, self.r - 1 :: self.r], (0, 0, 1, -1)))
         if isinstance(self.decoder, WindowDecoder):
             path, aligner_loss = self.aligner(tokens, token_lengths, target, frames.sum(1))
@@ -466,19 +449,16 @@ class Tacotron2(nn.Module):
         else:
             states, attention = self.decoder(memory, mask, prenet)
             losses = dict(guided=guided_attention_loss(attention, token_lengths, frames.sum(1) // self.r))
-        before, stop_logits = self.project(states)
-        return before, self.refine(before, frames), stop_logits, attention, losses
+        before, stop_logits = self._project(states)
+        return (before, self._refine(before, frames), stop_logits, attention), losses
 
     def forward(
         self, tokens: Tensor, token_lengths: Tensor, mels: Tensor, speakers: Tensor, mel_lengths: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Teacher-forced: mels before and after the postnet (B, T, M), stop logits (B, T), attention (B, S, N)."""
-        frames = length_mask(
-            torch.full_like(token_lengths, mels.shape[1]) if mel_lengths is None else mel_lengths, mels.shape[1]
-        )
-        before, after, stop_logits, attention, _ = self._teacher_force(
-            tokens, token_lengths, (mels - self.mel_mean) / self.mel_std, frames, speakers
-        )
+        lengths = torch.full_like(token_lengths, mels.shape[1]) if mel_lengths is None else mel_lengths
+        frames, target = length_mask(lengths, mels.shape[1]), (mels - self.mel_mean) / self.mel_std
+        before, after, stop_logits, attention = self._teacher_force(tokens, token_lengths, target, frames, speakers)[0]
         return before * self.mel_std + self.mel_mean, after * self.mel_std + self.mel_mean, stop_logits, attention
 
     def losses(
@@ -486,9 +466,8 @@ class Tacotron2(nn.Module):
     ) -> tuple[dict[str, Tensor], Tensor]:
         """The terms to add up for a batch from `collate`, and its attention."""
         frames, target = length_mask(mel_lengths, mels.shape[1]), (mels - self.mel_mean) / self.mel_std
-        before, after, stop_logits, attention, losses = self._teacher_force(
-            tokens, token_lengths, target, frames, speakers
-        )
+        outputs, losses = self._teacher_force(tokens, token_lengths, target, frames, speakers)
+        before, after, stop_logits, attention = outputs
         losses["mel"] = masked_mean(((before - target).square() + (after - target).square()).mean(2), frames)
         losses["stop"] = masked_mean(F.binary_cross_entropy_with_logits(stop_logits, stops, reduction="none"), frames)
         return losses, attention
@@ -496,19 +475,18 @@ class Tacotron2(nn.Module):
     @torch.no_grad()
     def generate(self, tokens: Tensor, token_lengths: Tensor, speakers: Tensor, seed: int = 0) -> tuple[Tensor, ...]:
         """Mels (B, T, M), their lengths, attention (B, S, N), and whether each item stopped before its cap."""
-        memory, mask = self.encode(tokens, token_lengths, speakers)
+        memory, mask = self._encode(tokens, token_lengths, speakers)
         generator = torch.Generator().manual_seed(seed)
         silence = memory.new_zeros(len(memory), len(self.mel_mean))
         lengths = (MAX_FRAMES_PER_TOKEN * token_lengths // self.r).clamp(min=1)  # in steps: the cap, until it stops
         stopped, steps = torch.zeros_like(mask[:, 0]), []
-        for frames, weights, ended in self.decoder.decode(
-            memory, mask, lambda x: self.prenet(x, generator), self.project, silence
-        ):
+        decoding = self.decoder.decode(memory, mask, lambda x: self.prenet(x, generator), self._project, silence)
+        for frames, weights, ended in decoding:
             steps.append((frames, weights))
             ending = ended & (len(steps) <= lengths)
             stopped, lengths = stopped | ending, lengths.masked_fill(ending, len(steps))
             if (lengths <= len(steps)).all():
                 break
         mels, attention = (torch.stack(values, 1) for values in zip(*steps, strict=True))
-        mels = self.refine(mels.flatten(1, 2), length_mask(lengths * self.r, len(steps) * self.r))
+        mels = self._refine(mels.flatten(1, 2), length_mask(lengths * self.r, len(steps) * self.r))
         return mels * self.mel_std + self.mel_mean, lengths * self.r, attention, stopped
