@@ -109,8 +109,7 @@ def main(argv: list[str] | None = None) -> None:
     encoder, criterion = Encoder(**sizes), CPCLoss(**loss_sizes)
     model = nn.ModuleDict(dict(encoder=encoder, criterion=criterion))
     if args.compile:
-        encoder.layers.compile()
-        criterion.compile()
+        flags.compile_parts([encoder.layers, criterion])
 
     trainer = Trainer(model, *flags.optimization(args, model), config=config, init=init, **flags.trainer_options(args))
     if trainer.validation_due:

@@ -132,7 +132,7 @@ def main(argv: list[str] | None = None) -> None:
     model = DCNet(**sizes)
     model.mean[:], model.std[:] = train_set.statistics()
     if args.compile:
-        model.compile()
+        flags.compile_parts([model])
 
     trainer = Trainer(model, *flags.optimization(args, model), config=config, init=init, **flags.trainer_options(args))
     if trainer.validation_due:

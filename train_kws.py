@@ -138,7 +138,7 @@ def main(argv: list[str] | None = None) -> None:
     sample = torch.cat([train_set.batch(0, 0, 0.5, np.random.default_rng(seed))[0].flatten(0, 2) for seed in range(4)])
     model.mean[:], model.std[:] = sample.mean(0), sample.std(0).clamp(min=0.1)
     if args.compile:
-        model.compile(dynamic=True)
+        flags.compile_parts(model.units)
 
     rows = {"decision.weight": classes, "decision.bias": classes}
     optimizer, schedule = flags.optimization(args, model)

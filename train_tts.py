@@ -129,9 +129,9 @@ def main(argv: list[str] | None = None) -> None:
     settings, two_stages = MelSettings(**config["features"]), args.model == "diffspeech"
     model = MODELS[args.model](**config["model"])
     model.load_state_dict(sentences.statistics(train), strict=False)
-    for module in model.modules() if args.compile else ():
-        if isinstance(module, tacotron.ConvLayer | diffspeech.Stack | diffspeech.DiffNet):
-            module.compile(dynamic=True)
+    if args.compile:
+        layers = tacotron.ConvLayer, diffspeech.Block, diffspeech.GatedLayer
+        flags.compile_parts(module for module in model.modules() if isinstance(module, layers))
     tables, r = (config["symbols"], config["speakers"], config["phonemes"]), config["model"].get("r", 1)
     train_set, valid_set = (SentenceBatches(part, *tables, args.batch_frames, r, two_stages) for part in (train, valid))
 

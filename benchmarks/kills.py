@@ -3,6 +3,7 @@
 import argparse
 import json
 import random
+import re
 import subprocess
 import sys
 import tempfile
@@ -23,24 +24,19 @@ SCRIPTS = {
 }
 
 
-def trial(command: list[str], folder: Path, kills: int) -> dict[str, object]:
-    def start(name: str) -> tuple[subprocess.Popen[bytes], float]:
-        process = subprocess.Popen([*command, "--out", str(folder / name)], stderr=subprocess.PIPE)
-        assert process.stderr is not None
-        next(line for line in process.stderr if b"parameters" in line)  # imports are over, and the run is open
-        return process, time.monotonic()
-
-    process, began = start("whole")
-    process.communicate()
-    window_s, killed_at = (time.monotonic() - began) / kills, []
-    for _ in range(kills):
-        process, _ = start("killed")
-        time.sleep(random.uniform(0, 2 * window_s))  # a window on average, so that the kills span the run
-        process.kill()
-        process.communicate()
+def trial(command: list[str], folder: Path, kills: int, steps: int) -> dict[str, object]:
+    subprocess.run([*command, "--out", str(folder / "whole")], check=True, capture_output=True)
+    command, killed_at = [*command, "--out", str(folder / "killed")], []
+    for target in sorted(random.sample(range(1, steps), kills)):
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+            for line in process.stderr or ():
+                if (logged := re.match(r"train step (\d+)", line)) and int(logged[1]) >= target:
+                    break
+            time.sleep(random.uniform(0, 0.05))  # into a step, a validation or a save
+            process.kill()
         last = folder / "killed/last.pt"
         killed_at.append(torch.load(last, weights_only=True)["step"] if last.exists() else 0)
-    start("killed")[0].communicate()
+    subprocess.run(command, check=True, capture_output=True)
     pairs = [
         [torch.load(folder / run / name, weights_only=True)["model"] for run in ("whole", "killed")]
         for name in ("last.pt", "best.pt")
@@ -56,9 +52,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         data = demo.write(Path(scratch, "data"), phrases=4, keywords=2)
         shared = ["--data", str(data), "--cache", f"{scratch}/cache", "--steps", str(args.steps)]
+        shared += ["--save-every", "2", "--validate-every", "25", "--log-every", "1"]
         for name, script in SCRIPTS.items():
-            command = [sys.executable, *script.split(), *shared, "--save-every", "2", "--validate-every", "25"]
-            results.append(trial(command, Path(scratch, name), args.kills))
+            command = [sys.executable, *script.split(), *shared]
+            results.append(trial(command, Path(scratch, name), args.kills, args.steps))
             print(json.dumps({"model": name} | results[-1]), flush=True)
     sys.exit(not all(result["identical"] for result in results))
 

@@ -29,9 +29,10 @@ def voices(corpus: Path, rate: int) -> list[np.ndarray]:
     """Two minutes of each of the first four speakers, at one level."""
     found: dict[str, np.ndarray] = {}
     for u in read_corpus(corpus).utterances:
-        if len(wave := found.get(u.speaker, np.zeros(0, np.float32))) < 120 * rate:
+        wave = found.get(u.speaker, np.zeros(0, np.float32))
+        if len(wave) < 120 * rate and (u.speaker in found or len(found) < 4):
             found[u.speaker] = np.concatenate([wave, audio.read(u.path, rate)[0]])
-    return [0.04 * np.resize(wave, 120 * rate) / wave.std() for wave in found.values()][:4]
+    return [0.04 * np.resize(wave, 120 * rate) / wave.std() for wave in found.values()]
 
 
 def cost(command: list[str]) -> dict[str, float]:
@@ -53,7 +54,8 @@ def long_mixture(separator: Separator, sources: np.ndarray) -> dict[str, float]:
     apart = [si_sdr_improvement(separator(piece.sum(0), RATE), piece, piece.sum(0)) for piece in pieces]
     half = sources.shape[1] // 2
     paused = separator(np.insert(sources.sum(0), half, np.zeros(6 * RATE)), RATE)
-    sides = ((paused[:, half - WINDOW : half], pieces[14]), (paused[:, half + 6 * RATE :][:, :WINDOW], pieces[15]))
+    paused = np.delete(paused, np.s_[half : half + 6 * RATE], 1)
+    sides = ((paused[:, span], sources[:, span]) for span in (slice(half - WINDOW, half), slice(half, half + WINDOW)))
     before, after = (np.trace(out @ piece.T) > np.trace(out[::-1] @ piece.T) for out, piece in sides)
     return dict(
         piece_by_piece_db=np.mean(apart),
@@ -75,15 +77,8 @@ def main() -> None:
         for minutes in (3, 30):
             with tempfile.TemporaryDirectory() as folder:
                 audio.write(wav := os.path.join(folder, "long.wav"), np.resize(mixture, minutes * 60 * 16000), 16000)
-                command = [
-                    sys.executable,
-                    "-m",
-                    "minispeech",
-                    name,
-                    str(path),
-                    wav,
-                    *["--out", folder] * (name != "spot"),
-                ]
+                command = [sys.executable, "-m", "minispeech", name, str(path), wav]
+                command += ["--out", folder] * (name != "spot")
                 print(json.dumps(dict(command=name, minutes=minutes) | cost(command)), flush=True)
         for pair in itertools.combinations(voices(args.corpus, RATE), 2) if name == "separate" else ():
             scores = long_mixture(Separator(path), np.stack(pair))

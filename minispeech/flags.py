@@ -2,6 +2,7 @@
 
 import argparse
 import ast
+import contextlib
 import ctypes
 import inspect
 import math
@@ -10,7 +11,8 @@ import platform
 import shlex
 import sys
 import time
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -191,6 +193,21 @@ def sizes(
     except (ValueError, RuntimeError, ZeroDivisionError) as error:
         raise InputError(f"--set: these settings make no {model.__name__} ({error})") from None
     return chosen | fixed
+
+
+def compile_parts(parts: Iterable[nn.Module]) -> None:
+    """For --compile. Validation stays eager, so that its other mode and shapes cost no compiling."""
+    for convolution in (torch.conv1d, torch.conv2d):  # Inductor would compile their gradients anew for each length
+        with contextlib.suppress(RuntimeError):  # it was left out before
+            torch._dynamo.disallow_in_graph(convolution)
+    warnings.filterwarnings("ignore", "Dynamo does not know how to trace the builtin .*conv")
+
+    def switching(part: nn.Module) -> Callable[..., Any]:
+        eager, compiled = part.forward, torch.compile(part.forward, dynamic=True)
+        return lambda *inputs: (compiled if part.training else eager)(*inputs)
+
+    for part in parts:
+        part.forward = switching(part)
 
 
 def optimization(
