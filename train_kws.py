@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from minispeech import checkpoint, flags
 from minispeech.data import demo, keywords, scenes
 from minispeech.data.corpus import read_corpus
-from minispeech.errors import InputError, clean_exit, warn
+from minispeech.errors import InputError, clean_exit, warn_of_data
 from minispeech.models.dfsmn import DFSMN, PRESETS, detection_loss, frame_loss, keyword_scores, spoken
 from minispeech.pictures import save_picture
 from minispeech.spot import calibrate
@@ -82,15 +82,15 @@ def prepare(args: argparse.Namespace) -> tuple[scenes.Scenes, scenes.Scenes]:
     negatives, noise = args.negatives or [], args.noise or []
     train, valid = keywords.load(flags.corpus(args), given, negatives, noise, args.keywords, args.cache)
     if not args.negatives:
-        warn("no --negatives: the model will hear little other speech, so expect false alarms in conversation")
+        warn_of_data("no --negatives: the model hears little other speech, so expect false alarms in conversation")
     if not train.noise:
-        warn("no --noise: the model will hear only hiss, so expect misses and false alarms in real noise")
+        warn_of_data("no --noise: the model hears only hiss, so expect misses and false alarms in real noise")
     hours = sum(int(clips.lengths.sum()) for clips in valid.speech) / keywords.RATE / 3600
     wanted_hours = min(2 / args.false_alarms, 3 * hours)  # each recording in up to three scenes
     n_batches = args.valid_batches or max(math.ceil(wanted_hours / SCENE_HOURS / args.batch_size), 8)
     heard_hours = min(hours, n_batches * args.batch_size * SCENE_HOURS)
     if args.false_alarms * heard_hours < 1:
-        warn(
+        warn_of_data(
             f"{60 * heard_hours:.1f} minutes of held-out speech are too little to calibrate {args.false_alarms:g} "
             "false alarms an hour; expect more, or add --negatives"
         )

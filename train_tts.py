@@ -113,7 +113,8 @@ def validate(trainer: Trainer, model: Any, valid_set: SentenceBatches, settings:
             spoken, _, free_attention, *_ = model.generate(tokens[-1:], token_lengths[-1:], speakers[-1:])
             with trainer.samples() as folder:
                 stem = folder / f"{trainer.steps_done:08d}"
-                audio.write(stem.with_suffix(".wav"), griffin_lim(spoken[0], settings).numpy(), settings.rate)
+                wave = griffin_lim(spoken[0], settings).nan_to_num(0, 0, 0)  # a wild sample must not end the run
+                audio.write(stem.with_suffix(".wav"), wave.numpy(), settings.rate)
                 save_picture(stem.with_suffix(".png"), mels[-1], attention[-1], spoken[0], free_attention[0])
     scores = trainer.mean(rows)
     if trainer.progress > 0.25 and scores["alignment"] < 0.4:

@@ -104,13 +104,7 @@ def features(device: str, folder: Path) -> Iterator[Measure]:
 
     def ours() -> None:
         with tempfile.TemporaryDirectory() as cold, contextlib.redirect_stderr(io.StringIO()):
-            cache.cached(
-                corpus,
-                lambda u: log_mel(torch.from_numpy(cache.read_sound(u, mel.rate)), mel).numpy(),
-                {},
-                1,
-                Path(cold),
-            )
+            cache.cached(corpus, lambda u: log_mel(cache.read_sound(u, mel.rate), mel).numpy(), {}, 1, Path(cold))
 
     def theirs() -> None:
         settings = dict(n_fft=mel.n_fft, hop_length=mel.hop, n_mels=mel.n_mels, fmax=mel.high_hz, power=1)

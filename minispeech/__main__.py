@@ -8,6 +8,7 @@ from typing import Any
 from . import __version__, audio, flags
 from .commands import run_encode, run_evaluate, run_export, run_plot, run_separate, run_spot, run_synthesize
 from .errors import clean_exit
+from .separate import MAX_SPEAKERS
 from .trainer import pick_device
 
 
@@ -51,7 +52,7 @@ def parser() -> argparse.ArgumentParser:
     add("--zerospeech", action="store_true", help="also write zerospeech/STEM.txt, a vector a line (default: off)")
 
     add = command(run_separate, "a mixture to a file for each speaker", "checkpoint inputs --out --device --seed")
-    add("--speakers", type=flags.number(int, 2, 6), metavar="N", help="how many (default: as in training)")
+    add("--speakers", type=flags.number(int, 2, MAX_SPEAKERS), metavar="N", help="how many (default: as in training)")
     add("--hard", action="store_true", help="give each bin to one speaker (default: soft masks)")
     add("--masks", action="store_true", help="also write STEM_masks.npy: speakers, frames, bins (default: off)")
     add("--picture", action="store_true", help="also draw the first 4 s as STEM.png (default: off)")

@@ -107,9 +107,11 @@ def mono(wave: np.ndarray) -> np.ndarray:
 
 def as_wave(wave: np.ndarray, rate: int) -> np.ndarray:
     """Check a caller's array and give it as float32 (samples, channels). Integers are read as PCM."""
-    wave = np.asarray(wave)
+    wave = wave.numpy(force=True) if isinstance(wave, torch.Tensor) else np.asarray(wave)
     if wave.ndim not in (1, 2):
         raise InputError(f"audio must be (samples,) or (samples, channels), not {wave.shape}")
+    if wave.ndim == 2 and wave.shape[1] > MAX_CHANNELS >= len(wave):
+        raise InputError(f"audio must be (samples, channels), not {wave.shape}; transpose it")
     wave = wave[:, None] if wave.ndim == 1 else wave
     check_format(rate, wave.shape[1], f"audio of shape (samples, channels) = {wave.shape}")
     if wave.dtype.kind in "iu":
@@ -126,12 +128,14 @@ def read(
     with _open(Path(path)) as file:
         found = int(file.samplerate)
         wave = np.concatenate([block if channels else mono(block) for block in _decode(file, path, start_s, end_s)])
-    return resample(wave, found, rate or found), rate or found
+    return Resampler(found, rate or found).push(wave, last=True), rate or found
 
 
 def write(path: str | Path, wave: np.ndarray, rate: int) -> None:
     """Write a WAV file: 16-bit, or float where 16 bits would clip."""
-    data = io.BytesIO()
+    if Path(path).suffix.lower() in ENDINGS - {".wav", ".wave"}:
+        raise InputError(f"{path}: only WAV is written; end the name in .wav")
+    data, wave = io.BytesIO(), as_wave(wave, rate)
     sf.write(data, wave, rate, "FLOAT" if np.abs(wave).max(initial=0) > 1 else "PCM_16", format="WAV")
     Path(path).write_bytes(data.getbuffer())
 
@@ -175,7 +179,7 @@ def _polyphase(from_hz: int, to_hz: int) -> tuple[int, int, int, list[tuple[int,
 
 
 class Resampler:
-    """Band-limited resampling of a stream. How the input is cut into chunks does not change the output."""
+    """Band-limited resampling of a stream of float waves. How it is cut into chunks does not change the output."""
 
     def __init__(self, from_hz: int, to_hz: int) -> None:
         self.from_hz, self.to_hz = from_hz, to_hz
@@ -204,7 +208,8 @@ class Resampler:
 
 def resample(wave: np.ndarray, from_hz: int, to_hz: int) -> np.ndarray:
     """Give ceil(samples × to_hz / from_hz) samples, with no delay."""
-    return Resampler(from_hz, to_hz).push(wave, last=True)
+    result = Resampler(from_hz, to_hz).push(as_wave(wave, from_hz), last=True)
+    return result[:, 0] if np.ndim(wave) == 1 else result
 
 
 def resampled(waves: Iterable[np.ndarray], from_hz: int, to_hz: int) -> Iterator[np.ndarray]:

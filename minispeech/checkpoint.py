@@ -37,7 +37,8 @@ def say(message: str) -> None:
 def read(path: str | Path) -> dict[str, Any]:
     """Read any dict saved by torch, running none of its code."""
     if not Path(path).is_file():
-        raise CheckpointError(f"{path}: no such file; give a checkpoint such as RUN/best.pt")
+        cause = "a folder" if Path(path).is_dir() else "no such file"
+        raise CheckpointError(f"{path}: {cause}; give a checkpoint such as RUN/best.pt")
     try:
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
@@ -49,7 +50,7 @@ def read(path: str | Path) -> dict[str, Any]:
     except PermissionError:
         raise
     except Exception:  # a damaged pickle can raise anything
-        raise DamagedError(f"{path}: damaged, or not a checkpoint of plain tensors; use another copy") from None
+        raise DamagedError(f"{path}: damaged, or not a checkpoint of plain tensors; give another") from None
 
 
 def check(state: dict[str, Any], path: str | Path, task: str | None = None) -> dict[str, Any]:

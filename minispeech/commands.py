@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from . import audio, encode, inputs, separate, spot, synthesize, upstream
-from .data.corpus import read_corpus
 from .data.lists import read_lines
 from .data.utterances import Utterance
 from .errors import InputError, optional, say
@@ -48,6 +47,7 @@ def run_encode(args: argparse.Namespace) -> None:
                 write_line("merged.txt", utterance.name, runs)
 
         inputs.for_each(args.inputs, work, args.out)
+    say(f"the units are in {args.out}")
 
 
 def run_separate(args: argparse.Namespace) -> None:
@@ -66,6 +66,7 @@ def run_separate(args: argparse.Namespace) -> None:
             separator.picture(output(".png"), next(inputs.stream(utterance)[0]), rate)
 
     inputs.for_each(args.inputs, work, args.out)
+    say(f"the separated audio is in {args.out}")
 
 
 def run_synthesize(args: argparse.Namespace) -> None:
@@ -91,6 +92,7 @@ def run_synthesize(args: argparse.Namespace) -> None:
                 np.save(args.out / f"{name}.npy", np.ascontiguousarray(mel.T))
     if len(todo) < len(numbered):
         raise SystemExit(2)
+    say(f"the speech is in {args.out}, from 0001.wav on")
 
 
 def _pcm(channels: int) -> Iterator[np.ndarray]:
@@ -127,24 +129,24 @@ def run_spot(args: argparse.Namespace) -> None:
 
 
 def run_evaluate(args: argparse.Namespace) -> None:
-    task, corpus = upstream.load(args.checkpoint)["task"], read_corpus(args.data)
+    task = upstream.load(args.checkpoint)["task"]
     for flag, owner in dict(items="cpc", negatives="kws", det="kws", threshold="kws", sampling_steps="tts").items():
         if getattr(args, flag) is not None and task != owner:
             raise InputError(f"{args.checkpoint}: a {task} checkpoint; --{flag.replace('_', '-')} is for {owner}")
     if task == "cpc":
-        scores = encode.evaluate(encode.UnitEncoder(args.checkpoint, args.device), corpus, args.items)
+        scores = encode.evaluate(encode.UnitEncoder(args.checkpoint, args.device), args.data, args.items)
     elif task == "dcnet":
-        scores = separate.evaluate(separate.Separator(args.checkpoint, args.device), corpus, args.cache)
+        scores = separate.evaluate(separate.Separator(args.checkpoint, args.device), args.data, args.cache)
     elif task == "tts":
         synthesizer = synthesize.Synthesizer(args.checkpoint, args.device, sampling_steps=args.sampling_steps)
-        scores = synthesize.evaluate(synthesizer, corpus, args.cache)
+        scores = synthesize.evaluate(synthesizer, args.data, args.cache)
     else:
         if args.det:
             optional("matplotlib", "plots")
-        scores = spot.evaluate(_detector(args), [corpus, *map(read_corpus, args.negatives or [])])
-        if args.det:
-            plot_det(scores, args.det)
+        scores = spot.evaluate(_detector(args), args.data, *args.negatives or [])
     print(json.dumps(scores))
+    if args.det:
+        plot_det(scores, args.det)
 
 
 def run_plot(args: argparse.Namespace) -> None:

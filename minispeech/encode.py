@@ -10,8 +10,8 @@ import torch
 
 from . import audio, upstream
 from .data import crops
+from .data.corpus import read_corpus
 from .data.lists import nfc, read_lines
-from .data.utterances import Corpus
 from .errors import InputError, warn
 from .metrics import Token, abx_error, bitrate
 from .models.cpc import Encoder
@@ -99,9 +99,9 @@ def _tokens(items: Path, units: dict[str, np.ndarray], codebook: np.ndarray) -> 
     return tokens
 
 
-def evaluate(encoder: UnitEncoder, corpus: Corpus, items: str | Path | None = None) -> dict[str, Any]:
+def evaluate(encoder: UnitEncoder, data: str | Path, items: str | Path | None = None) -> dict[str, Any]:
     """Bitrate and codes in use; and ABX errors in percent, given `items` or a file CORPUS.item."""
-    units = {}
+    corpus, units = read_corpus(data), {}
     for u in corpus.test_part():
         try:
             units[u.name] = encoder.stream(audio.blocks(u.path, u.start_s, u.end_s), audio.sample_rate(u.path)).units

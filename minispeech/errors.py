@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import os
 from collections.abc import Iterator
 from types import ModuleType
 
@@ -9,13 +10,25 @@ from .checkpoint import CheckpointError, say
 
 __all__ = ["InputError"]
 
+EXTRAS = {"plots": "matplotlib", "tensorboard": "tensorboard", "onnx": "onnx onnxscript onnxruntime"}
+
 
 class InputError(ValueError):
     """Something the user gave us is unusable. The message names the file, the cause and the remedy."""
 
 
+def is_first_rank() -> bool:
+    """Under torchrun every rank meets the same data, and one telling is enough."""
+    return os.environ.get("RANK", "0") == "0"
+
+
 def warn(message: str) -> None:
     say(f"warning: {message}")
+
+
+def warn_of_data(message: str) -> None:
+    if is_first_rank():
+        warn(message)
 
 
 def optional(module: str, extra: str) -> ModuleType:
@@ -23,8 +36,7 @@ def optional(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError:
-        package = module.partition(".")[0]
-        raise InputError(f"this needs {package} (the [{extra}] extra): pip install {package}") from None
+        raise InputError(f"this needs the [{extra}] extra: pip install {EXTRAS[extra]}") from None
 
 
 def describe(error: Exception) -> str:

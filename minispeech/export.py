@@ -1,6 +1,7 @@
 """The keyword model as a streaming ONNX graph. docs/kws.md describes its inputs and outputs."""
 
 import json
+import logging
 import warnings
 from pathlib import Path
 
@@ -39,6 +40,7 @@ def export(path: str | Path, out: str | Path, channels: int = 1) -> float:
     cache = model.empty_cache(channels)
     rows = torch.export.Dim.DYNAMIC
     names = [f"cache_{index}" for index in range(len(cache))]
+    logging.getLogger("torch.onnx._internal.exporter._registration").setLevel(logging.ERROR)  # it misses torchvision
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         program = torch.onnx.export(
@@ -70,5 +72,6 @@ def export(path: str | Path, out: str | Path, channels: int = 1) -> float:
     difference = float(np.abs(np.concatenate(pieces)[model.delay :] - expected).max())
     if not difference < 1e-3:
         raise RuntimeError(f"onnxruntime differs from torch by {difference:.2g}")
+    Path(out).parent.mkdir(parents=True, exist_ok=True)
     Path(out).write_bytes(graph.SerializeToString())
     return difference

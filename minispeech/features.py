@@ -1,4 +1,4 @@
-"""STFT, mel spectrograms, pitch, end-pointing and Griffin-Lim. Tensors in, tensors out, time before frequency."""
+"""STFT, mel spectrograms, pitch, end-pointing and Griffin-Lim. Tensors out, with time before frequency."""
 
 import functools
 import math
@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .audio import windows
+from .errors import InputError
 
 __all__ = ["MELS", "MelSettings", "griffin_lim", "istft", "log_mel", "mel_filters", "pitch", "stft"]
 
@@ -59,9 +60,9 @@ def _pad(wave: Tensor, left: int, right: int, mode: str) -> Tensor:
     return F.pad(wave[None], (left, right), mode)[0]
 
 
-def stft(wave: Tensor, n_fft: int, hop: int, window: int | None = None, center: bool = True) -> Tensor:
+def stft(wave: Tensor | np.ndarray, n_fft: int, hop: int, window: int | None = None, center: bool = True) -> Tensor:
     """(..., samples) -> complex (..., frames, bins). Centred frames see zeros past the ends."""
-    wave = F.pad(wave, (n_fft // 2, n_fft // 2)) if center else wave
+    wave = F.pad(torch.as_tensor(wave), (n_fft // 2, n_fft // 2)) if center else torch.as_tensor(wave)
     return torch.fft.rfft(wave.float().unfold(-1, n_fft, hop) * _hann(window or n_fft, n_fft, wave.device))
 
 
@@ -101,8 +102,9 @@ def mel_filters(settings: MelSettings, device: torch.device | str = "cpu") -> Te
     return (triangles * 2 / (high - low)).float().to(device)
 
 
-def log_mel(wave: Tensor, settings: MelSettings, center: bool = True) -> Tensor:
+def log_mel(wave: Tensor | np.ndarray, settings: MelSettings, center: bool = True) -> Tensor:
     """(..., samples) -> (..., frames, mels): the logarithm of mel-weighted magnitudes."""
+    wave = torch.as_tensor(wave)
     if center:
         wave = _pad(wave, settings.padding, settings.padding, settings.pad_mode)
     if wave.shape[-1] < settings.n_fft:
@@ -126,12 +128,14 @@ def log_mel_stream(waves: Iterable[np.ndarray], settings: MelSettings) -> Iterat
 
     for wave, _ in windows(padded(), 999 * settings.hop + settings.n_fft, 1000 * settings.hop):
         if len(wave) >= settings.n_fft:
-            yield log_mel(torch.from_numpy(wave), settings, center=False)
+            yield log_mel(wave, settings, center=False)
 
 
-def griffin_lim(mel: Tensor, settings: MelSettings, iterations: int = 32, seed: int = 0) -> Tensor:
+def griffin_lim(mel: Tensor | np.ndarray, settings: MelSettings, iterations: int = 32, seed: int = 0) -> Tensor:
     """(frames, mels) from `log_mel` -> frames × hop samples, by fast Griffin-Lim (Perraudin et al. 2013)."""
-    filters, target = mel_filters(settings), settings.log_base ** mel.float().cpu()
+    filters, target = mel_filters(settings), settings.log_base ** torch.as_tensor(mel).float().cpu()
+    if target.shape[1:] != (settings.n_mels,):
+        raise InputError(f"a mel must be (frames, {settings.n_mels}), not {tuple(target.shape)}; transpose it")
     wanted = magnitude = target @ filters.T
     for _ in range(20):  # non-negative least squares, by multiplicative updates
         magnitude = magnitude * wanted / (magnitude @ filters @ filters.T).clamp(min=1e-20)
@@ -146,10 +150,10 @@ def griffin_lim(mel: Tensor, settings: MelSettings, iterations: int = 32, seed: 
     return istft(spectrum, settings.hop, samples, settings.window)
 
 
-def pitch(wave: Tensor, settings: MelSettings, low_hz: float = 60, high_hz: float = 600) -> Tensor:
+def pitch(wave: Tensor | np.ndarray, settings: MelSettings, low_hz: float = 60, high_hz: float = 600) -> Tensor:
     """F0 in Hz for each frame of `log_mel`, 0 where unvoiced: YIN (de Cheveigné and Kawahara 2002)."""
     shortest, longest = int(settings.rate / high_hz), math.ceil(settings.rate / low_hz) + 1  # periods in samples
-    width = 3 * longest // 2
+    wave, width = torch.as_tensor(wave), 3 * longest // 2
     count = (len(wave) + 2 * settings.padding - settings.n_fft) // settings.hop + 1
     before = (width + longest // 2) // 2 - (settings.n_fft // 2 - settings.padding)
     frames = F.pad(wave, (before, width + longest)).unfold(0, width + longest, settings.hop)[:count]

@@ -153,6 +153,8 @@ def parse(flags: argparse.ArgumentParser, argv: list[str] | None, task: str, rec
         optional("tensorboard", "tensorboard")
     args.task = task
     args.out = args.out or Path("runs") / (getattr(args, "model", task) + "-demo" * (not args.data))
+    if args.out.is_file():
+        flags.error(f"--out {args.out} is a file; give a folder")
     args.cache = args.cache or cache.default_folder()
     torch.manual_seed(args.seed)
     torch.set_num_threads(max(torch.get_num_threads() - args.workers, 1))  # a thread without a core stalls the rest
@@ -184,7 +186,7 @@ def sizes(
             raise InputError(f"--set {name}: {model.__name__} has no such setting; choose from {', '.join(defaults)}")
         kind = type(defaults[name])
         if not isinstance(value, (int, float) if kind is float else kind) or (kind in (int, float) and value < 0):
-            raise InputError(f"--set {name}={value}: give a {kind.__name__} like its default, {defaults[name]}")
+            raise InputError(f"--set {name}={value}: give a value like the present one, {chosen[name]!r}")
         chosen[name] = value
     try:
         with torch.random.fork_rng([]):

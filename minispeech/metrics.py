@@ -76,23 +76,28 @@ def abx_error(tokens: Sequence[Token], across: bool = True, draws: int = 3, max_
 
 
 def bitrate(units: np.ndarray, frames_per_second: float = 50) -> float:
-    shares = np.unique(units, return_counts=True)[1] / len(units)
+    counts = np.unique(units, return_counts=True)[1]
+    shares = counts / counts.sum()
     return float(frames_per_second * (shares * np.log2(1 / shares)).sum())
 
 
 def si_sdr(estimate: np.ndarray, source: np.ndarray) -> float:
     """Scale-invariant signal-to-distortion ratio in dB (Le Roux et al. 2019)."""
-    estimate, source = (wave.astype(float) - wave.mean(dtype=float) for wave in (estimate, source))
+    estimate, source = (np.asarray(wave).astype(float) for wave in (estimate, source))
+    if estimate.ndim != 1 or estimate.shape != source.shape:
+        raise ValueError(f"give two mono waves of one length, not {estimate.shape} and {source.shape}")
+    estimate, source = estimate - estimate.mean(), source - source.mean()
     wanted = source * (estimate * source).sum() / max(np.square(source).sum(), 1e-30)
     return 10 * math.log10((np.square(wanted).sum() + 1e-9) / (np.square(estimate - wanted).sum() + 1e-9))
 
 
 def si_sdr_improvement(estimates: np.ndarray, sources: np.ndarray, mixture: np.ndarray | None = None) -> float:
     """Mean gain in dB over the mixture, under the best pairing of the (speakers, samples) arrays."""
+    mixture = np.asarray(sources).sum(0) if mixture is None else mixture
     table = np.array([[si_sdr(estimate, source) for estimate in estimates] for source in sources])
     orders = itertools.permutations(range(len(estimates)), len(sources))
     best = max(table[range(len(sources)), order].mean() for order in orders)
-    return float(best - np.mean([si_sdr(sources.sum(0) if mixture is None else mixture, source) for source in sources]))
+    return float(best - np.mean([si_sdr(mixture, source) for source in sources]))
 
 
 def mel_cepstral_distortion(mel: np.ndarray, reference: np.ndarray) -> tuple[float, np.ndarray]:

@@ -15,9 +15,16 @@ def _figure(width_inches: float, height_inches: float) -> Any:
     return optional("matplotlib.figure", "plots").Figure((width_inches, height_inches), dpi=80, layout="constrained")
 
 
-def plot_runs(runs: Sequence[str | Path], out: str | Path) -> None:
+def _save(figure: Any, out: Path) -> None:
+    if out.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
+        raise InputError(f"{out}: not the name of a picture; end it in .png, .svg or .pdf")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(out)
+
+
+def plot_runs(runs: str | Path | Sequence[str | Path], out: str | Path) -> None:
     """A panel for each logged number and a colour for each run: training faint, validation with dots."""
-    logs = {str(run): read_log(Path(run)) for run in runs}
+    logs = {str(run): read_log(Path(run)) for run in ([runs] if isinstance(runs, str | Path) else runs)}
     for run, rows in logs.items():
         if not rows:
             raise InputError(f"{run}: no log.jsonl with entries; give a run folder")
@@ -34,7 +41,7 @@ def plot_runs(runs: Sequence[str | Path], out: str | Path) -> None:
                 axes.plot(steps, values, style, color=f"C{index}", alpha=alpha)
     labels = [run.replace("$", r"\$") for run in logs]  # a name is text, not TeX
     figure.legend(figure.axes[0].lines[1::2], labels, loc="outside lower center", ncols=4)
-    figure.savefig(out)
+    _save(figure, Path(out))
 
 
 def plot_det(scores: Mapping[str, Any], out: str | Path) -> None:
@@ -49,4 +56,4 @@ def plot_det(scores: Mapping[str, Any], out: str | Path) -> None:
     axes.set(xlim=(-0.1, None), ylim=(-0.1, 110))
     axes.grid(alpha=0.3)
     axes.legend()
-    figure.savefig(out)
+    _save(figure, Path(out))

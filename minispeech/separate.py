@@ -13,8 +13,9 @@ from torch import Tensor
 
 from . import audio, upstream
 from .data import mixtures
+from .data.corpus import read_corpus
 from .data.mixtures import Spectra, bin_weights, loudest
-from .data.utterances import Corpus
+from .errors import InputError
 from .features import istft
 from .metrics import si_sdr_improvement
 from .models.dcnet import DCNet, cluster
@@ -23,6 +24,7 @@ from .pictures import save_picture
 __all__ = ["Separator", "evaluate"]
 
 WINDOW_S, OVERLAP_S, ANCHOR_S = 4.1, 0.75, 1.0
+MAX_SPEAKERS = 6  # every order of the outputs is tried in each window
 
 
 def masks_of(
@@ -46,6 +48,8 @@ class Separator:
     def __init__(
         self, path: str | Path, device: str = "cpu", *, speakers: int | None = None, hard: bool = False, seed: int = 0
     ) -> None:
+        if speakers is not None and not 2 <= speakers <= MAX_SPEAKERS:
+            raise InputError(f"cannot separate {speakers} speakers; give 2 to {MAX_SPEAKERS}")
         state = upstream.load(path, "dcnet")
         self._model, self._device = DCNet(**state["config"]["model"]).to(device).eval(), device
         self._model.load_state_dict(state["model"])
@@ -133,9 +137,11 @@ def draw(path: Path, spectrum: Tensor, embeddings: Tensor, masks: Tensor) -> Non
     save_picture(path, shade, *(masks * shade), colours.unflatten(0, magnitude.shape) * shade[..., None])
 
 
-def evaluate(separator: Separator, corpus: Corpus, cache: str | Path | None = None, count: int = 120) -> dict[str, Any]:
+def evaluate(
+    separator: Separator, data: str | Path, cache: str | Path | None = None, count: int = 120
+) -> dict[str, Any]:
     """SI-SDR improvement in dB beside the ideal binary mask's: on all ready mixtures, or `count` fresh ones of 4 s."""
-    spectra, scores = separator._spectra, []
+    corpus, spectra, scores = read_corpus(data), separator._spectra, []
     clips = mixtures.load(replace(corpus, utterances=corpus.test_part()), spectra.rate, Path(cache) if cache else None)
     given = bool(clips.utterances[0].sources)
     seconds, count = (1e9, len(clips)) if given else (4.0, count)

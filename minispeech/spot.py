@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import audio, checkpoint
+from .data.corpus import read_corpus
 from .data.keywords import keyword_of, mentions, plain
 from .data.scenes import row_span, rows
-from .data.utterances import Corpus
 from .errors import InputError, warn
 from .features import MelSettings
 from .metrics import detection_errors
@@ -88,6 +88,8 @@ class Detector:
         for name, value in (thresholds or {}).items():
             if plain(name) not in names:
                 raise InputError(f"{path}: no keyword {name!r}; choose from {', '.join(self.keywords)}")
+            if not 0 < value <= 1:
+                raise InputError(f"threshold {value} for {name!r}: scores run from 0 to 1")
             self.thresholds[names[plain(name)]] = float(value)
         self.reset()
 
@@ -193,11 +195,11 @@ class Detector:
         yield from self.flush()
 
 
-def evaluate(detector: Detector, corpora: Sequence[Corpus]) -> dict[str, Any]:
+def evaluate(detector: Detector, data: str | Path, *negatives: str | Path) -> dict[str, Any]:
     """Misses and false alarms at the detector's thresholds; under `det`, the same at a range of others."""
     peaks: list[Peak] = []
     truths, row, seconds = [], 0, 0.0
-    for u in (u for corpus in corpora for u in corpus.test_part()):
+    for u in (u for path in (data, *negatives) for u in read_corpus(path).test_part()):
         keyword = keyword_of(u, detector.keywords)
         if keyword is None and mentions(u, detector.keywords):
             continue
@@ -211,7 +213,7 @@ def evaluate(detector: Detector, corpora: Sequence[Corpus]) -> dict[str, Any]:
         truths += [(keyword, row, row + count)] if keyword else []
         row, seconds = row + count + 1, seconds + len(wave) / rate
     if not seconds:
-        raise InputError(f"{corpora[0].root}: no usable audio")
+        raise InputError(f"{data}: no usable audio")
 
     def errors(thresholds: Mapping[str, float], keywords: Sequence[str] = detector.keywords) -> dict[str, Any]:
         wanted = [truth for truth in truths if truth[0] in keywords]

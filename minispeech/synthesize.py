@@ -12,8 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from . import checkpoint
 from .data import sentences, text
+from .data.corpus import read_corpus
 from .data.lists import tidy
-from .data.utterances import Corpus
 from .errors import InputError, warn
 from .features import MelSettings, griffin_lim, pitch
 from .metrics import mel_cepstral_distortion
@@ -61,10 +61,10 @@ class Synthesizer:
     def _speaker_id(self, speaker: str | None) -> int:
         if speaker is None and len(self.speakers) == 1:
             return 0
-        if speaker is None or tidy(speaker) not in self.speakers:
+        if speaker is None or tidy(str(speaker)) not in self.speakers:
             cause = "this model has several speakers" if speaker is None else f"unknown speaker {speaker!r}"
-            raise InputError(f"{cause}; choose from {', '.join(map(repr, self.speakers))}")
-        return self.speakers.index(tidy(speaker))
+            raise InputError(f"{cause}; choose --speaker from {', '.join(map(repr, self.speakers))}")
+        return self.speakers.index(tidy(str(speaker)))
 
     def can_say(self, line: str) -> bool:
         return text.speakable(set(text.split_symbols(line, self._phonemes)) & set(self.symbols) - set(text.SPECIAL))
@@ -93,6 +93,8 @@ class Synthesizer:
 
     def mels(self, texts: Sequence[str], speaker: str | None = None) -> list[np.ndarray]:
         """A log mel (frames, mels) for each text. Text longer than any in training is spoken in pieces."""
+        if isinstance(texts, str):
+            raise TypeError("mels takes a list of texts; put a single text in one")
         speaker_id, split = self._speaker_id(speaker), [self._pieces(line) for line in texts]
         flat = [piece for pieces in split for piece in pieces]
         batches = (flat[start : start + BATCH_SIZE] for start in range(0, len(flat), BATCH_SIZE))
@@ -103,16 +105,17 @@ class Synthesizer:
 
     def vocode(self, mel: np.ndarray) -> np.ndarray:
         """Griffin-Lim, which sounds metallic. The peak is held under full scale."""
-        wave = griffin_lim(torch.from_numpy(mel), self._settings, seed=self._seed).numpy()
+        wave = griffin_lim(mel, self._settings, seed=self._seed).numpy()
         return wave / max(1.0, float(np.abs(wave).max()) / 0.99)
 
     def __call__(self, text: str, speaker: str | None = None) -> np.ndarray:
         return self.vocode(self.mels([text], speaker)[0])
 
 
-def evaluate(synthesizer: Synthesizer, corpus: Corpus, cache: str | Path | None = None) -> dict[str, Any]:
+def evaluate(synthesizer: Synthesizer, data: str | Path, cache: str | Path | None = None) -> dict[str, Any]:
     """Speak the corpus's transcripts and compare with its recordings."""
-    settings, rows, cents = synthesizer._settings, [], []
+    corpus, settings = read_corpus(data), synthesizer._settings
+    rows, cents = [], []
     corpus = replace(corpus, utterances=corpus.test_part())
     clips = sentences.load(corpus, settings, synthesizer._phonemes, Path(cache) if cache else None)
     to_natural_log = np.log(settings.log_base)
@@ -123,7 +126,7 @@ def evaluate(synthesizer: Synthesizer, corpus: Corpus, cache: str | Path | None 
             real, real_hz = clips[index][:, :-1].astype(float), clips[index][:, -1].astype(float)
             distortion, path = mel_cepstral_distortion(mel * to_natural_log, real * to_natural_log)
             rows.append((distortion, 100 * abs(len(mel) / len(real) - 1), mel.var(0).mean() / real.var(0).mean()))
-            hz = pitch(torch.from_numpy(synthesizer.vocode(mel)), settings).numpy()
+            hz = pitch(synthesizer.vocode(mel), settings).numpy()
             pairs = np.stack([hz[path[:, 0]], real_hz[path[:, 1]]])
             cents += (1200 * np.abs(np.diff(np.log2(pairs[:, pairs.all(0)]), axis=0))).ravel().tolist()
     scores = dict(zip(("mcd_db", "length_error_percent", "variance_ratio"), np.mean(rows, 0).tolist(), strict=True))

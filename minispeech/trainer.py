@@ -556,8 +556,10 @@ class Trainer:
             return
         if not {"optimizer", "trainer"} <= state.keys():
             raise CheckpointError(f"{where}: holds weights but no training state; start from it with --init")
-        old = dict(state["config"], task=state["task"], optimizer=state["trainer"]["optimizer"])
-        new = dict(self._header["config"], task=self._header["task"], optimizer=type(self.optimizer).__name__)
+        if state["task"] != self._header["task"]:
+            raise CheckpointError(f"{where}: holds a {state['task']} run; train in another folder")
+        old = dict(state["config"], optimizer=state["trainer"]["optimizer"])
+        new = dict(self._header["config"], optimizer=type(self.optimizer).__name__)
         if self._validate_only:  # other data may be scored
             old, new = ({k: v for k, v in side.items() if k not in ("data", "optimizer")} for side in (old, new))
         if changes := files.differences(old, new):

@@ -100,7 +100,7 @@ def test_holding_out(folder):
     assert (
         hold_out(load(shutil.copytree(folder, folder.parent / "moved")), 0.01)[1].fingerprint() == valid.fingerprint()
     )
-    with pytest.raises(InputError, match="1 usable recordings"):
+    with pytest.raises(InputError, match=r"too few usable recordings \(1\)"):
         hold_out(valid, 0.1)
     (folder / "metadata.csv").write_text("path,split\n0,train\n1,dev\n2,test\n3,train")
     assert [[u.name for u in part.utterances] for part in hold_out(load(folder), 0.5)] == [["0", "3"], ["1"]]

@@ -82,11 +82,15 @@ def test_every_script_under_torchrun_with_workers(corpus, tmp_path):
 def test_changed_data_and_bad_settings_are_refused(corpus, tmp_path, capsys):
     data = shutil.copytree(corpus, tmp_path / "data")
     train("cpc", data, tmp_path / "run", "--steps", 1)
+    assert "holds a cpc run" in refused(capsys, train, "dcnet", data, tmp_path / "run", "--steps", 1)
     shutil.rmtree(data / "v1")
     assert "data.train was" in refused(capsys, train, "cpc", data, tmp_path / "run", "--steps", 2)
     for flags, message in {
         "--set depth=2": "choose from",
-        "--set layers=x": "give a int",
+        "--set layers=x": "like the present one, 1",
+        "--set n_codes=0": "at least 1",
+        f"--out {data / 'README.txt'}": "is a file",
+        f"--init {data}": "a folder",
         "--lr nan": "above 0",
         "--device tpu": "not available",
     }.items():

@@ -70,7 +70,7 @@ def test_the_command(trained, model, tmp_path, capsys):
 def test_refusals_and_the_step_cap(trained, capsys):
     synthesizer = Synthesizer(trained("tacotron"))
     for speaker in (None, "nobody"):
-        with pytest.raises(InputError, match="choose from 'v1', 'v2'"):
+        with pytest.raises(InputError, match="choose --speaker from 'v1', 'v2'"):
             synthesizer("osa", speaker)
     with pytest.raises(InputError, match="nothing to say"):
         synthesizer("123", "v1")

@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 from .. import audio
 from ..checkpoint import lock
-from ..errors import InputError, say
+from ..errors import InputError, is_first_rank, say
 from .clips import Clips, Place
 from .utterances import Corpus, Utterance
 
@@ -141,7 +141,7 @@ def cached(
             usable.append(utterance)
             places.append(Place(data, entry[1], first, entry[0], entry[2]))
             first += entry[0]
-    if os.environ.get("RANK", "0") == "0":
+    if is_first_rank():
         speakers = len({u.speaker for u in usable} - {""}) or "no named"
         say(
             f"{corpus.root}: {corpus.layout}, {speakers} speakers, {len(usable)} files, "

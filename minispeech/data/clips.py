@@ -96,8 +96,8 @@ def hold_out(
     count = min(max(round(share * len(names)), at_least), at_most)
     if len(names) <= count:
         raise InputError(
-            f"{clips.utterances[0].path.parent}: {len(names)} usable recordings cannot give a training and a "
-            "validation set; add more"
+            f"{clips.utterances[0].path.absolute().parent}: too few usable recordings ({len(names)}) for a training "
+            "and a validation set; add more"
         )
     held = set(names[:count])
     return clips.where(lambda u: key(u) not in held), clips.where(lambda u: key(u) in held)

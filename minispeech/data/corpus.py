@@ -11,8 +11,6 @@ from .lists import nfc, read_lines, read_pairs, tidy
 from .manifests import find_tables, read_kaldi, read_manifest, read_tacotron_dump
 from .utterances import Corpus, Utterance, split_of
 
-__all__ = ["read_corpus"]
-
 TRANSCRIPT_ENDINGS = (".normalized.txt", ".lab", ".txt")
 WRAPPERS = {"wav", "wavs", "audio", "clips", "flac", "wav48", "wav48_silence_trimmed"}  # folders that name nobody
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ..errors import InputError, warn
+from ..errors import InputError, warn_of_data
 from ..features import MelSettings, log_mel, pitch, trim_silence
 from ..models.tacotron import collate
 from .cache import cached, read_dump, read_sound
@@ -41,7 +41,7 @@ def load(corpus: Corpus, settings: MelSettings, phonemes: bool, folder: Path | N
     dumped = [u for u in corpus.utterances if u.path.suffix == ".npy"]
     scaler = _dump_scaler(corpus.root) if dumped else None
     if dumped and scaler is None and "org" not in dumped[0].path.parts:
-        warn(
+        warn_of_data(
             f"{corpus.root}: no out_tacotron_scaler_mean.npy and _scale.npy, "
             "so mels stay normalised and only --save-mel is of use"
         )

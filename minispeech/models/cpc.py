@@ -47,6 +47,8 @@ class Quantizer(nn.Module):
 
     def __init__(self, n_codes: int = 512, dim: int = 64, decay: float = 0.999, revive: bool = True) -> None:
         super().__init__()
+        if n_codes < 1 or not 0 <= decay < 1:
+            raise ValueError("n_codes must be at least 1, and decay from 0 to under 1")
         self.decay, self.revive = decay, revive
         self.register_buffer("embedding", torch.empty(n_codes, dim).uniform_(-1 / 512, 1 / 512))
         self.register_buffer("ema_count", torch.zeros(n_codes))
