@@ -190,8 +190,8 @@ def sizes(
         chosen[name] = value
     try:
         with torch.random.fork_rng([]):
-            if args.set:
-                model(**chosen | fixed)
+            if args.set and not all(weight.numel() for weight in model(**chosen | fixed).parameters()):
+                raise ValueError("a size is 0")
     except (ValueError, RuntimeError, ZeroDivisionError) as error:
         raise InputError(f"--set: these settings make no {model.__name__} ({error})") from None
     return chosen | fixed

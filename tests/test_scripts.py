@@ -89,6 +89,7 @@ def test_changed_data_and_bad_settings_are_refused(corpus, tmp_path, capsys):
         "--set depth=2": "choose from",
         "--set layers=x": "like the present one, 1",
         "--set n_codes=0": "at least 1",
+        "--set z_dim=0": "a size is 0",
         f"--out {data / 'README.txt'}": "is a file",
         f"--init {data}": "a folder",
         "--lr nan": "above 0",
