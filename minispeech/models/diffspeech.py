@@ -126,7 +126,7 @@ class Aligner(nn.Module):
 
 
 class Conv(nn.Conv1d):
-    """A length-preserving convolution over (B, T, channels), with no transposed copies."""
+    """A length-preserving convolution over (B, T, channels), each kind in the layout of its quickest CPU kernel."""
 
     def __init__(self, n_in: int, n_out: int, kernel: int = 1, dilation: int = 1, groups: int = 1) -> None:
         super().__init__(n_in, n_out, kernel, dilation=dilation, groups=groups)
@@ -134,8 +134,10 @@ class Conv(nn.Conv1d):
     def forward(self, x: Tensor) -> Tensor:
         if self.kernel_size[0] == 1:
             return F.linear(x, self.weight[..., 0], self.bias)
-        image, weight = x[:, None].permute(0, 3, 1, 2), self.weight[:, :, None]  # channels last, one pixel high
         padding = self.dilation[0] * (self.kernel_size[0] // 2)
+        if self.groups == 1:
+            return F.conv1d(x.mT, self.weight, self.bias, 1, padding, self.dilation).mT.contiguous()
+        image, weight = x[:, None].permute(0, 3, 1, 2), self.weight[:, :, None]  # channels last, one pixel high
         y = F.conv2d(image, weight, self.bias, 1, (0, padding), (1, self.dilation[0]), self.groups)
         return y.permute(0, 2, 3, 1).flatten(1, 2)
 
