@@ -12,7 +12,7 @@ from minispeech.data import mixtures
 from minispeech.data.clips import Clips, hold_out, voice
 from minispeech.data.corpus import read_corpus
 from minispeech.data.mixtures import Mixtures, Spectra, bin_weights, loudest
-from minispeech.errors import clean_exit
+from minispeech.errors import InputError, clean_exit
 from minispeech.metrics import si_sdr_improvement
 from minispeech.models.dcnet import PRESETS, DCNet, affinity_loss, kmeans_loss
 from minispeech.separate import apply_masks, draw, masks_of
@@ -61,7 +61,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--loss", choices=("kmeans", "classic"), help="the error of the masks from k-means, or the l2 affinity loss")
     add("--batch-size", type=flags.COUNT, help="mixtures in a batch")
     add("--seconds", type=flags.number(float, 0.1, 600), help="the longest training mixture")
-    add("--speed-range", type=flags.number(float, 0, 0.5), default=0.2, help="the natural log of the largest speed-up")
+    add("--speed-range", type=flags.number(float, 0, 0.5), default=0.2, help="the natural log of the largest change")
     return flags.parse(parser, argv, "dcnet", RECIPES)
 
 
@@ -69,6 +69,9 @@ def split(clips: Clips, n_speakers: int) -> tuple[Clips, Clips]:
     voices = clips.groups(voice).values()
     if clips.utterances[0].sources:
         return hold_out(clips, 0.05, at_most=500)
+    if len(voices) < n_speakers:
+        folder = clips.utterances[0].path.parent
+        raise InputError(f"{folder}: {len(voices)} speakers cannot be mixed; give {n_speakers} or more, a folder each")
     if len(voices) >= 40 or any(u.split for u in clips.utterances) or sum(len(v) > 1 for v in voices) < n_speakers:
         return hold_out(clips, 0.05, voice, at_least=n_speakers)
     held = {index for indices in voices for index in indices[1::25]}  # few voices are all needed for training

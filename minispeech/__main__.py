@@ -74,7 +74,7 @@ def parser() -> argparse.ArgumentParser:
 
     add = command(run_evaluate, "the standard scores, as JSON", "checkpoint --device --threshold --sampling-steps")
     add("--data", type=Path, required=True, metavar="CORPUS", help="what to score; only its test split if it has one")
-    add("--cache", type=Path, metavar="DIR", help="for features (default: as in training)")
+    add("--cache", type=Path, metavar="DIR", help="separation and speech: for features (default: the scripts')")
     add("--items", type=Path, metavar="FILE", help="units: ZeroSpeech items for ABX (default: CORPUS.item, if any)")
     add("--negatives", type=Path, nargs="+", metavar="CORPUS", help="keywords: more audio without them (default: none)")
     add("--det", type=Path, metavar="PNG", help="keywords: draw misses against false alarms (default: no picture)")

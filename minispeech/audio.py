@@ -115,6 +115,8 @@ def as_wave(wave: np.ndarray, rate: int) -> np.ndarray:
     wave = wave[:, None] if wave.ndim == 1 else wave
     check_format(rate, wave.shape[1], f"audio of shape (samples, channels) = {wave.shape}")
     if wave.dtype.kind in "iu":
+        if wave.itemsize == 8:  # such as a list of Python integers
+            raise InputError("audio of 64-bit integers has no known scale; give int16, int32 or floats")
         return wave.astype(np.float32) / 2.0 ** (8 * wave.itemsize - 1) - (wave.dtype.kind == "u")
     if not np.isfinite(wave).all():
         raise InputError("audio has non-finite samples (NaN or infinity)")
@@ -208,6 +210,7 @@ class Resampler:
 
 def resample(wave: np.ndarray, from_hz: int, to_hz: int) -> np.ndarray:
     """Give ceil(samples × to_hz / from_hz) samples, with no delay."""
+    check_format(to_hz, 1, "the rate to resample to")
     result = Resampler(from_hz, to_hz).push(as_wave(wave, from_hz), last=True)
     return result[:, 0] if np.ndim(wave) == 1 else result
 

@@ -1,4 +1,4 @@
-"""Checkpoint files, and the run folder that holds them. Knows nothing of speech; imports only torch."""
+"""Checkpoint files, and the run folder that holds them. Knows nothing of speech; needs only torch and tqdm."""
 
 import collections
 import contextlib
@@ -176,7 +176,7 @@ class RunFolder:
 
     def best_scores(self) -> dict[str, Any]:
         try:
-            return dict(load(self.path / "best.pt")["scores"])
+            return dict(load(self.path / "best.pt").get("scores", {}))
         except CheckpointError:
             return {}
 

@@ -9,11 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from . import checkpoint
 from .data.scenes import SPLICE, STRIDE
 from .errors import optional
 from .models.dfsmn import DFSMN, MAX_GAP_ROWS
-from .spot import HOLD_ROWS
+from .spot import HOLD_ROWS, load
 
 __all__ = ["export"]
 
@@ -31,10 +30,7 @@ class _Streaming(nn.Module):
 def export(path: str | Path, out: str | Path, channels: int = 1) -> float:
     """Write the graph, with its settings as metadata. Gives the largest difference of onnxruntime from torch."""
     onnx, _, runtime = (optional(module, "onnx") for module in ("onnx", "onnxscript", "onnxruntime"))
-    state = checkpoint.load(path, "kws")
-    config = state["config"]
-    model = DFSMN(**config["model"]).eval()
-    model.load_state_dict(state["model"])
+    model, config, thresholds = load(path)
     noise = torch.randn(60, channels, len(model.mean), generator=torch.Generator().manual_seed(0))
     features = model.mean + model.std * noise
     cache = model.empty_cache(channels)
@@ -55,7 +51,7 @@ def export(path: str | Path, out: str | Path, channels: int = 1) -> float:
     assert program is not None
     graph = program.model_proto
     settings = {name: config[name] for name in ("features", "keywords", "n_states")}
-    settings |= dict(splice=SPLICE, stride=STRIDE, delay_rows=model.delay, thresholds=state["extra"]["thresholds"])
+    settings |= dict(splice=SPLICE, stride=STRIDE, delay_rows=model.delay, thresholds=thresholds)
     settings |= dict(max_gap_rows=MAX_GAP_ROWS, hold_rows=HOLD_ROWS)
     onnx.helper.set_model_props(graph, {"minispeech": json.dumps(settings)})
     for node in graph.graph.node:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .audio import windows
+from .audio import MAX_CHANNELS, windows
 from .errors import InputError
 
 __all__ = ["MELS", "MelSettings", "griffin_lim", "istft", "log_mel", "mel_filters", "pitch", "stft"]
@@ -55,6 +55,13 @@ def _hann(window: int, n_fft: int, device: torch.device) -> Tensor:
     return F.pad(torch.hann_window(window, device=device), (left, n_fft - window - left))
 
 
+def _time_last(wave: Tensor | np.ndarray) -> Tensor:
+    wave = torch.as_tensor(wave)
+    if not wave.is_floating_point() or (wave.ndim == 2 and wave.shape[0] > MAX_CHANNELS >= wave.shape[1]):
+        raise InputError(f"give floats (..., samples), not {wave.dtype} {tuple(wave.shape)}; scale or transpose")
+    return wave
+
+
 def _pad(wave: Tensor, left: int, right: int, mode: str) -> Tensor:
     mode = mode if wave.shape[-1] > max(left, right) else "constant"  # a few samples cannot be reflected
     return F.pad(wave[None], (left, right), mode)[0]
@@ -62,7 +69,7 @@ def _pad(wave: Tensor, left: int, right: int, mode: str) -> Tensor:
 
 def stft(wave: Tensor | np.ndarray, n_fft: int, hop: int, window: int | None = None, center: bool = True) -> Tensor:
     """(..., samples) -> complex (..., frames, bins). Centred frames see zeros past the ends."""
-    wave = F.pad(torch.as_tensor(wave), (n_fft // 2, n_fft // 2)) if center else torch.as_tensor(wave)
+    wave = F.pad(_time_last(wave), (n_fft // 2, n_fft // 2)) if center else _time_last(wave)
     return torch.fft.rfft(wave.float().unfold(-1, n_fft, hop) * _hann(window or n_fft, n_fft, wave.device))
 
 
@@ -104,7 +111,7 @@ def mel_filters(settings: MelSettings, device: torch.device | str = "cpu") -> Te
 
 def log_mel(wave: Tensor | np.ndarray, settings: MelSettings, center: bool = True) -> Tensor:
     """(..., samples) -> (..., frames, mels): the logarithm of mel-weighted magnitudes."""
-    wave = torch.as_tensor(wave)
+    wave = _time_last(wave)
     if center:
         wave = _pad(wave, settings.padding, settings.padding, settings.pad_mode)
     if wave.shape[-1] < settings.n_fft:
@@ -151,9 +158,9 @@ def griffin_lim(mel: Tensor | np.ndarray, settings: MelSettings, iterations: int
 
 
 def pitch(wave: Tensor | np.ndarray, settings: MelSettings, low_hz: float = 60, high_hz: float = 600) -> Tensor:
-    """F0 in Hz for each frame of `log_mel`, 0 where unvoiced: YIN (de Cheveigné and Kawahara 2002)."""
+    """(samples,) -> F0 in Hz for each frame of `log_mel`, 0 where unvoiced: YIN (de Cheveigné and Kawahara 2002)."""
     shortest, longest = int(settings.rate / high_hz), math.ceil(settings.rate / low_hz) + 1  # periods in samples
-    wave, width = torch.as_tensor(wave), 3 * longest // 2
+    wave, width = _time_last(wave), 3 * longest // 2
     count = (len(wave) + 2 * settings.padding - settings.n_fft) // settings.hop + 1
     before = (width + longest // 2) // 2 - (settings.n_fft // 2 - settings.padding)
     frames = F.pad(wave, (before, width + longest)).unfold(0, width + longest, settings.hop)[:count]

@@ -74,7 +74,7 @@ def parser(description: str | None, monitor: str) -> argparse.ArgumentParser:
     add = flags.add_argument_group("data and model").add_argument
     add("--data", type=Path, metavar="CORPUS", help="a folder or list of audio (default: the synthetic demo corpus)")
     add("--valid", type=Path, metavar="CORPUS", help="validation audio (default: a held-out part of --data)")
-    add("--out", type=Path, metavar="RUN", help="the run folder; the same command resumes (default: runs/TASK)")
+    add("--out", type=Path, metavar="RUN", help="the same command resumes (default: runs/NAME, or runs/NAME-demo)")
     add("--cache", type=Path, metavar="DIR", help="for features (default: $MINISPEECH_CACHE or ~/.cache/minispeech)")
     add("--preset", choices=("small", "paper"), help="sizes and recipe (default: small, with the sizes of --init)")
     add("--set", **SETTINGS, metavar="NAME=VALUE", help="keywords of the model's constructor (default: the preset's)")
@@ -105,7 +105,7 @@ def parser(description: str | None, monitor: str) -> argparse.ArgumentParser:
     add("--device", type=device, default="auto", help="cpu, cuda, cuda:N or mps; auto takes CUDA if there is one")
     add("--precision", choices=PRECISIONS, default="fp32", help="of the forward pass; fp16 scales the loss")
     add("--workers", type=WHOLE, help="processes that make batches (default: 0, or 1 for small keyword runs off CUDA)")
-    add("--compile", action="store_true", help="torch.compile the model's parts that have no loop (default: off)")
+    add("--compile", action="store_true", help="torch.compile the model's loop-free layers (default: off)")
     add("--seed", type=WHOLE, default=0, help="for weights, batches and dropout")
     add("--deterministic", action="store_true", help="allow only repeatable GPU kernels (default: off)")
 
@@ -183,13 +183,15 @@ def sizes(
     chosen = defaults | dict(inherited if inherited and not args.preset else presets[args.preset or "small"])
     for name, value in args.set or []:
         if name not in defaults:
-            raise InputError(f"--set {name}: {model.__name__} has no such setting; choose from {', '.join(defaults)}")
+            cause = "the data decide it" if name in fixed else f"{model.__name__} has no such setting"
+            raise InputError(f"--set {name}: {cause}; choose from {', '.join(defaults)}")
         kind = type(defaults[name])
         if not isinstance(value, (int, float) if kind is float else kind) or (kind in (int, float) and value < 0):
             raise InputError(f"--set {name}={value}: give a value like the present one, {chosen[name]!r}")
         chosen[name] = value
     try:
-        with torch.random.fork_rng([]):
+        with torch.random.fork_rng([]), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             if args.set and not all(weight.numel() for weight in model(**chosen | fixed).parameters()):
                 raise ValueError("a size is 0")
     except (ValueError, RuntimeError, ZeroDivisionError) as error:

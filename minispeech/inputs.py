@@ -45,12 +45,16 @@ def for_each(
     """Call `work(utterance, output)`, where `output(ending)` is a path under `out`. Any bad file exits 2 at the end."""
     utterances, failures = gather(paths)
     inputs, done = {utterance.path.resolve() for utterance in utterances}, 0
+    outputs: set[Path] = set()
     for utterance in utterances:
 
         def output(ending: str, name: str = utterance.name) -> Path:
             path = out / (name + ending)
             if path.resolve() in inputs:
                 raise InputError(f"{path}: is an input, and would be overwritten; choose another --out")
+            if path in outputs:  # such as a.context.npy, from both a.wav and a.context.wav
+                raise InputError(f"{path}: another input has written it; rename one of the two")
+            outputs.add(path)
             path.parent.mkdir(parents=True, exist_ok=True)
             return path
 

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from .errors import InputError
+
 __all__ = ["abx_error", "bitrate", "detection_errors", "mel_cepstral_distortion", "si_sdr", "si_sdr_improvement"]
 
 Token = tuple[np.ndarray, str, tuple[str, str], str]  # frames (T, D), phone, (previous, next phone), speaker
@@ -85,7 +87,7 @@ def si_sdr(estimate: np.ndarray, source: np.ndarray) -> float:
     """Scale-invariant signal-to-distortion ratio in dB (Le Roux et al. 2019)."""
     estimate, source = (np.asarray(wave).astype(float) for wave in (estimate, source))
     if estimate.ndim != 1 or estimate.shape != source.shape:
-        raise ValueError(f"give two mono waves of one length, not {estimate.shape} and {source.shape}")
+        raise InputError(f"give two mono waves of one length, not {estimate.shape} and {source.shape}")
     estimate, source = estimate - estimate.mean(), source - source.mean()
     wanted = source * (estimate * source).sum() / max(np.square(source).sum(), 1e-30)
     return 10 * math.log10((np.square(wanted).sum() + 1e-9) / (np.square(estimate - wanted).sum() + 1e-9))

@@ -66,6 +66,16 @@ def calibrate(negative_scores: np.ndarray, allowed_alarms: float) -> float:
     return max(float(logit.sigmoid()), MIN_THRESHOLD)
 
 
+def load(path: str | Path) -> tuple[DFSMN, dict[str, Any], dict[str, float]]:
+    """A checkpoint's model, config and thresholds."""
+    state = checkpoint.load(path, "kws")
+    if "thresholds" not in state.get("extra", {}):
+        raise InputError(f"{path}: has no thresholds under its key 'extra'; give the whole checkpoint")
+    model = DFSMN(**state["config"]["model"]).eval()
+    model.load_state_dict(state["model"])
+    return model, state["config"], dict(state["extra"]["thresholds"])
+
+
 class Detector:
     """Push audio in chunks of any size and get events; `flush` at the end. Memory does not grow.
 
@@ -75,13 +85,10 @@ class Detector:
     def __init__(
         self, path: str | Path, device: str = "cpu", *, thresholds: float | Mapping[str, float] | None = None
     ) -> None:
-        state = checkpoint.load(path, "kws")
-        self._model, self._device = DFSMN(**state["config"]["model"]).to(device).eval(), device
-        self._model.load_state_dict(state["model"])
-        self._settings = MelSettings(**state["config"]["features"])
-        self._n_states = state["config"]["n_states"]
-        self.keywords: list[str] = state["config"]["keywords"]
-        self.thresholds: dict[str, float] = dict(state["extra"]["thresholds"])
+        model, config, self.thresholds = load(path)
+        self._model, self._device = model.to(device), device
+        self._settings, self._n_states = MelSettings(**config["features"]), config["n_states"]
+        self.keywords: list[str] = config["keywords"]
         names = {plain(keyword): keyword for keyword in self.keywords}
         if thresholds is not None and not isinstance(thresholds, Mapping):
             thresholds = dict.fromkeys(self.keywords, thresholds)
@@ -152,7 +159,7 @@ class Detector:
         if count:
             parts.append(self._advance(rows(torch.from_numpy(samples.T), self._settings), real=1.0))
         if last and self._model.delay:
-            parts.append(self._advance(torch.zeros(self._model.delay, wave.shape[1], 1), real=0.0))
+            parts.append(self._advance(self._model.mean.expand(self._model.delay, wave.shape[1], -1), real=0.0))
         window = np.concatenate(parts + [np.full_like(self._recent[:HOLD_ROWS], IMPOSSIBLE)] * last)
         window[: max(-self._first_row, 0)] = IMPOSSIBLE  # the model's first outputs are for rows before the stream
         peaks = self._peaks(window, self._first_row, history - HOLD_ROWS, min(self.thresholds.values()))
@@ -199,7 +206,7 @@ def evaluate(detector: Detector, data: str | Path, *negatives: str | Path) -> di
     """Misses and false alarms at the detector's thresholds; under `det`, the same at a range of others."""
     peaks: list[Peak] = []
     truths, row, seconds = [], 0, 0.0
-    for u in (u for path in (data, *negatives) for u in read_corpus(path).test_part()):
+    for u in [u for path in (data, *negatives) for u in read_corpus(path).test_part()]:
         keyword = keyword_of(u, detector.keywords)
         if keyword is None and mentions(u, detector.keywords):
             continue
@@ -214,6 +221,8 @@ def evaluate(detector: Detector, data: str | Path, *negatives: str | Path) -> di
         row, seconds = row + count + 1, seconds + len(wave) / rate
     if not seconds:
         raise InputError(f"{data}: no usable audio")
+    if not truths:
+        warn(f"{data}: no folder is named after a keyword, so every detection counts as a false alarm")
 
     def errors(thresholds: Mapping[str, float], keywords: Sequence[str] = detector.keywords) -> dict[str, Any]:
         wanted = [truth for truth in truths if truth[0] in keywords]

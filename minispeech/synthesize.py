@@ -53,10 +53,10 @@ class Synthesizer:
         self.speakers: list[str] = config["speakers"]
         self.rate = self._settings.rate
         self._controls: dict[str, Any] = dict(speed=speed, semitones=semitones, sampling_steps=sampling_steps)
-        if not 0.1 <= speed <= 10:
-            raise InputError(f"speed {speed} is out of range; give 0.1 to 10")
+        if not 0.1 <= speed <= 10 or (sampling_steps or 0) < 0:
+            raise InputError(f"speed {speed} must be from 0.1 to 10, and sampling steps at least 0")
         if isinstance(self._model, Tacotron2) and (speed != 1 or semitones or sampling_steps is not None):
-            raise InputError(f"{path}: Tacotron has no control of speed, pitch or sampling; use --model diffspeech")
+            raise InputError(f"{path}: Tacotron has no speed, pitch or sampling control; train with --model diffspeech")
 
     def _speaker_id(self, speaker: str | None) -> int:
         if speaker is None and len(self.speakers) == 1:
@@ -94,7 +94,7 @@ class Synthesizer:
     def mels(self, texts: Sequence[str], speaker: str | None = None) -> list[np.ndarray]:
         """A log mel (frames, mels) for each text. Text longer than any in training is spoken in pieces."""
         if isinstance(texts, str):
-            raise TypeError("mels takes a list of texts; put a single text in one")
+            raise InputError("mels takes a list of texts; put a single text in one")
         speaker_id, split = self._speaker_id(speaker), [self._pieces(line) for line in texts]
         flat = [piece for pieces in split for piece in pieces]
         batches = (flat[start : start + BATCH_SIZE] for start in range(0, len(flat), BATCH_SIZE))
@@ -121,6 +121,8 @@ def evaluate(synthesizer: Synthesizer, data: str | Path, cache: str | Path | Non
     to_natural_log = np.log(settings.log_base)
     for speaker, indices in clips.groups(lambda u: u.speaker).items():
         name = (speaker or corpus.root.resolve().name) if len(synthesizer.speakers) > 1 else None
+        if name and name not in synthesizer.speakers:
+            raise InputError(f"{data}: the model has no speaker {name!r}; give recordings of {synthesizer.speakers}")
         mels = synthesizer.mels([clips.utterances[index].text for index in indices], name)
         for index, mel in zip(indices, mels, strict=True):
             real, real_hz = clips[index][:, :-1].astype(float), clips[index][:, -1].astype(float)

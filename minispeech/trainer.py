@@ -373,8 +373,9 @@ class Trainer:
 
     def checkpoint(self, scores: Mapping[str, Any]) -> None:
         """Log a validation's scores, and save; to `best.pt` too if the monitored one is the best so far."""
-        if self._monitor not in scores:
-            raise CheckpointError(f"cannot monitor {self._monitor!r}; the scores are {', '.join(scores)}")
+        numbers = [name for name, value in scores.items() if not isinstance(value, list)]
+        if self._monitor not in numbers:
+            raise CheckpointError(f"cannot monitor {self._monitor!r}; the scores are {', '.join(numbers)}")
         self.validation_due = False
         if self._validate_only:
             if self.rank == 0:

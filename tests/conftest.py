@@ -69,7 +69,7 @@ def seeded():
 
 @pytest.fixture(scope="session")
 def shared():
-    if not SHARED.is_dir():
+    if not (SHARED / "judge.py").is_file():
         pytest.skip("needs ../shared, which holds upstream's vectors and the scorer")
     return SHARED
 

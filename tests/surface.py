@@ -14,9 +14,11 @@ PROMISED = Path(__file__).with_name("public.txt")
 
 
 def parameters(function):
-    """Names in order, with = after one that has a default and * before one that is passed only by name."""
+    """Names in order, with = after one that may be left out and * before one that is passed only by name."""
     listed = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
-    return " ".join("*" * (p.kind == p.KEYWORD_ONLY) + p.name + "=" * (p.default is not p.empty) for p in listed)
+    optional = {p.name for p in listed if p.default is not p.empty or p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+    by_name = (inspect.Parameter.KEYWORD_ONLY, inspect.Parameter.VAR_KEYWORD)
+    return " ".join("*" * (p.kind in by_name) + p.name + "=" * (p.name in optional) for p in listed)
 
 
 def names():

@@ -41,6 +41,11 @@ def test_what_would_come_out_wrong_is_refused(trained, speech, tmp_path):
         ("transpose", lambda: audio.resample(speech[None], 16000, 8000)),
         ("transpose", lambda: audio.write(tmp_path / "a.wav", np.stack([speech] * 2), 16000)),
         ("transpose", lambda: features.griffin_lim(features.log_mel(speech, MEL).T, MEL)),
+        ("transpose", lambda: features.log_mel(np.stack([speech] * 2, 1), MEL)),
+        ("give floats", lambda: features.pitch(FORMS["pcm"](speech), MEL)),
+        ("no known scale", lambda: audio.resample([0, 9000, -9000], 16000, 8000)),
+        ("a list of texts", lambda: Synthesizer(trained("tacotron")).mels("lumi", "v1")),
+        ("at least 0", lambda: Synthesizer(trained("diffspeech"), sampling_steps=-1)),
         ("only WAV", lambda: audio.write(tmp_path / "a.flac", speech, 16000)),
         ("non-finite", lambda: audio.write(tmp_path / "a.wav", speech * np.nan, 16000)),
         ("from 0 to 1", lambda: Detector(trained("kws"), thresholds=80)),
@@ -51,8 +56,6 @@ def test_what_would_come_out_wrong_is_refused(trained, speech, tmp_path):
         with pytest.raises(InputError, match=message):
             call()
     assert not any(tmp_path.iterdir())
-    with pytest.raises(TypeError, match="a list of texts"):
-        Synthesizer(trained("tacotron")).mels("lumi", "v1")
 
 
 def test_paths_may_be_strings_and_a_wave_may_be_empty(trained, corpus, tmp_path):

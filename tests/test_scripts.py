@@ -89,7 +89,9 @@ def test_changed_data_and_bad_settings_are_refused(corpus, tmp_path, capsys):
         "--set depth=2": "choose from",
         "--set layers=x": "like the present one, 1",
         "--set n_codes=0": "at least 1",
-        "--set z_dim=0": "a size is 0",
+        "--set n_mels=20": "the data decide it",
+        "--monitor step_accuracy --steps 1": "cannot monitor",
+        "--set channels=0": "a size is 0",
         f"--out {data / 'README.txt'}": "is a file",
         f"--init {data}": "a folder",
         "--lr nan": "above 0",
@@ -167,14 +169,28 @@ def test_an_input_is_never_overwritten(trained, speech, tmp_path, capsys):
     np.testing.assert_allclose(audio.read(tmp_path / "a_s1.wav")[0], speech, atol=1e-4)
 
 
+def test_an_extra_output_never_replaces_another_inputs(trained, speech, tmp_path, capsys):
+    for name in ("a.wav", "a.context.wav"):
+        audio.write(tmp_path / name, speech, 16000)
+    arguments = f"encode {trained('cpc')} {tmp_path} --out {tmp_path / 'units'} --context"
+    assert "another input has written it" in refused(capsys, main, arguments.split())
+
+
+def test_one_speaker_makes_no_mixtures(corpus, tmp_path, capsys):
+    shutil.copytree(corpus / "v1", tmp_path / "data/ann")
+    assert "1 speakers cannot be mixed" in refused(capsys, train, "dcnet", tmp_path / "data", tmp_path / "run")
+
+
 def test_wrong_checkpoints_are_refused(trained, tmp_path, capsys):
     torch.save(checkpoint.load(trained("kws")) | {"format": checkpoint.FORMAT + 1}, tmp_path / "newer.pt")
     torch.save({"weight": torch.ones(1)}, tmp_path / "foreign.pt")
+    torch.save(checkpoint.load(trained("kws")) | {"extra": {}}, tmp_path / "bare.pt")
     (tmp_path / "cut.pt").write_bytes(trained("kws").read_bytes()[:5000])
     cases = {
         tmp_path / "newer.pt": "upgrade",
         tmp_path / "foreign.pt": "not one of our",
         tmp_path / "cut.pt": "damaged",
+        tmp_path / "bare.pt": "no thresholds",
         trained("cpc"): "needs a kws",
     }
     for path, message in cases.items():

@@ -1,8 +1,18 @@
 import ast
+import re
 
 import pytest
 import surface
+import torch
 from conftest import ROOT
+
+from minispeech.encode import UnitEncoder
+from minispeech.models.dfsmn import DFSMN
+from minispeech.models.tacotron import PRESETS, Tacotron2
+from minispeech.separate import Separator
+from minispeech.spot import Detector
+from minispeech.synthesize import Synthesizer
+from minispeech.trainer import Trainer
 
 # A module imports only from its own layer and those before it.
 LAYERS = [
@@ -16,6 +26,18 @@ LAYERS = [
 
 def test_the_public_names_and_flags_are_the_promised_ones():
     assert surface.surface() == surface.promised(), "if the change only adds, run python tests/surface.py"
+
+
+def test_the_public_attributes_exist(trained, tmp_path):
+    model = DFSMN()
+    trainer = Trainer(model, torch.optim.SGD(model.parameters()), out=tmp_path, steps=1)
+    trainer.close()
+    things = [trainer, model, Tacotron2(**PRESETS["small"]), UnitEncoder(trained("cpc")), Separator(trained("dcnet"))]
+    things += [Synthesizer(trained("tacotron")), Detector(trained("kws"))]
+    page = (ROOT / "docs/extending.md").read_text("utf-8")
+    for thing in things:
+        (row,) = re.findall(rf"^\| `{type(thing).__name__}` \|(.*)", page, re.MULTILINE)
+        assert all(hasattr(thing, name) for name in re.findall(r"`(\w+)`", row))
 
 
 @pytest.mark.parametrize("new", ["a b= *c=", "a= b= c=", "a b= d= *c= *e="])

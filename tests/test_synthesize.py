@@ -74,7 +74,7 @@ def test_refusals_and_the_step_cap(trained, capsys):
             synthesizer("osa", speaker)
     with pytest.raises(InputError, match="nothing to say"):
         synthesizer("123", "v1")
-    with pytest.raises(InputError, match="no control of speed"):
+    with pytest.raises(InputError, match="no speed, pitch or sampling control"):
         Synthesizer(trained("tacotron"), speed=2)
     torch.nn.init.constant_(synthesizer._model.to_stop.bias, -99)
     assert len(synthesizer.mels(["osa"], "v1")[0]) == 100 and "step cap" in capsys.readouterr().err

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from conftest import weights
+from renames import RENAMES, translate
 
 from minispeech import upstream
 from minispeech.checkpoint import CheckpointError
@@ -28,9 +29,7 @@ def vectors(shared):
             key: torch.from_numpy(value) for key, value in np.load(shared / f"upstream/vectors/{name}.npz").items()
         }
         state = {key[2:]: value for key, value in arrays.items() if key.startswith("w/")}
-        missing, _ = model.load_state_dict(
-            upstream.translate(name, state) if name in upstream.RENAMES else state, False
-        )
+        missing, _ = model.load_state_dict(translate(name, state) if name in RENAMES else state, False)
         assert set(missing) <= {"mean", "std", "mel_mean", "mel_std"}
         return model.eval(), arrays
 

@@ -37,7 +37,7 @@ def read_sound(utterance: Utterance, rate: int, min_seconds: float = 0.1) -> np.
         raise InputError(f"{utterance.path}: empty")
     if len(wave) < min_seconds * rate:
         raise InputError(f"{utterance.path}: too short ({len(wave) / rate:.2f} s; {min_seconds:g} s is needed)")
-    if np.ptp(wave) < 3e-5:  # less than a 16-bit step
+    if np.ptp(wave) < 1e-4:  # three 16-bit steps, so that dither is silence too
         raise InputError(f"{utterance.path}: silent")
     return wave
 

@@ -55,9 +55,11 @@ class Unit(nn.Module):
 
     def stream(self, x: Tensor, real: Tensor, past: Tensor, waiting: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """`forward` on (T, C, width), `right` frames late. Frames that are not `real` stand for its zero padding."""
-        count, shrunk, delayed = x.shape[0], torch.cat([past, self.shrink(x) * real]), torch.cat([waiting, x])
-        windows = shrunk.unfold(0, self.left + self.right, 1)  # for a few frames this is quicker than a convolution
-        y = self.expand((windows * (self.taps + self.present).squeeze(1)).sum(3)).relu()
+        # On a few frames the time goes in calls, so there is no convolution, and the layers' weights are used directly.
+        count, expand = x.shape[0], self.expand
+        shrunk, delayed = torch.cat([past, F.linear(x, self.shrink.weight) * real]), torch.cat([waiting, x])
+        memory = torch.linalg.vecdot(shrunk.unfold(0, self.left + self.right, 1), (self.taps + self.present).squeeze(1))
+        y = F.linear(memory, expand.weight, expand.bias).relu_()
         return delayed[:count] + y if self.residual else y, shrunk[count:], delayed[count:]
 
 
@@ -78,8 +80,8 @@ class DFSMN(nn.Module):
         residual: bool = False,
     ) -> None:
         super().__init__()
-        if not 0 <= select_after < n_units:
-            raise ValueError(f"select_after must name one of the {n_units} units, counting from 0")
+        if not 0 <= select_after < n_units or left < 1:
+            raise ValueError(f"select_after must be from 0 to {n_units - 1}, and left at least 1")
         self.select_after, self.delay = select_after, n_units * right
         self.register_buffer("mean", torch.zeros(n_features))
         self.register_buffer("std", torch.ones(n_features))

@@ -325,8 +325,8 @@ class DiffSpeech(nn.Module):
         super().__init__()
         if mixer not in ("attention", "conv") or not 1 <= shallow_steps <= diffusion_steps:
             raise ValueError("mixer must be 'attention' or 'conv', and shallow_steps from 1 to diffusion_steps")
-        if width % 2 or denoiser_width % 2 or encoder_kernel % 2 == 0 or pitch_layers < 1:
-            raise ValueError("width and denoiser_width must be even, encoder_kernel odd, and pitch_layers at least 1")
+        if width % 2 or denoiser_width % 2 or encoder_kernel % 2 == 0 or min(pitch_layers, denoiser_layers) < 1:
+            raise ValueError("widths must be even, encoder_kernel odd, and pitch_layers and denoiser_layers at least 1")
         self.shallow_steps, self.residual_std, self.temperature = shallow_steps, residual_std, temperature
         self.auxiliary = FastSpeech(
             n_symbols,

@@ -391,8 +391,8 @@ class Tacotron2(nn.Module):
         super().__init__()
         if attention not in ("location", "window") or r < 1 or postnet_layers < 1:
             raise ValueError("attention must be 'location' or 'window', and r and postnet_layers at least 1")
-        if encoder_width % 2 or location_kernel % 2 == 0:
-            raise ValueError("encoder_width must be even, and location_kernel odd")
+        if encoder_width % 2 or location_kernel % 2 == 0 or prenet_dropout >= 1:
+            raise ValueError("encoder_width must be even, location_kernel odd, and prenet_dropout under 1")
         self.r, self.dropout = r, nn.Dropout(dropout)
         self.register_buffer("mel_mean", torch.zeros(n_mels))
         self.register_buffer("mel_std", torch.ones(n_mels))
