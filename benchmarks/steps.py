@@ -3,6 +3,7 @@
 A case's `scale` shortens its sequences.
 """
 
+import contextlib
 import re
 import time
 from collections.abc import Callable
@@ -107,12 +108,11 @@ def arithmetic(loss: Callable[[], Tensor]) -> int:
     """Three times the operations in the forward pass's products and convolutions. The optimiser counts for none."""
     # Fused recurrent kernels hide their products from the counter.
     backends: list[Any] = [torch.backends.mkldnn, torch.backends.cudnn]
-    for backend in backends:
-        backend.enabled = False
-    with FlopCounterMode(display=False) as counter:
+    with contextlib.ExitStack() as stack, FlopCounterMode(display=False) as counter:
+        for backend in backends:
+            stack.callback(setattr, backend, "enabled", backend.enabled)
+            backend.enabled = False
         loss()
-    for backend in backends:
-        backend.enabled = True
     return 3 * counter.get_total_flops()
 
 

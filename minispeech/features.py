@@ -69,7 +69,8 @@ def _pad(wave: Tensor, left: int, right: int, mode: str) -> Tensor:
 
 def stft(wave: Tensor | np.ndarray, n_fft: int, hop: int, window: int | None = None, center: bool = True) -> Tensor:
     """(..., samples) -> complex (..., frames, bins). Centred frames see zeros past the ends."""
-    wave = F.pad(_time_last(wave), (n_fft // 2, n_fft // 2)) if center else _time_last(wave)
+    wave = _time_last(wave)
+    wave = F.pad(wave, (n_fft // 2, n_fft // 2)) if center else wave
     return torch.fft.rfft(wave.float().unfold(-1, n_fft, hop) * _hann(window or n_fft, n_fft, wave.device))
 
 

@@ -142,7 +142,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """SI-SDR improvement in dB beside the ideal binary mask's: on all ready mixtures, or `count` fresh ones of 4 s."""
     corpus, spectra, scores = read_corpus(data), separator._spectra, []
-    clips = mixtures.load(replace(corpus, utterances=corpus.test_part()), spectra.rate, Path(cache) if cache else None)
+    clips = mixtures.load(replace(corpus, utterances=corpus.test_part()), spectra.rate, cache)
     given = bool(clips.utterances[0].sources)
     seconds, count = (1e9, len(clips)) if given else (4.0, count)
     source = mixtures.Mixtures(clips, spectra, separator.speakers, 1, seconds, n_batches=count)

@@ -117,11 +117,11 @@ def evaluate(synthesizer: Synthesizer, data: str | Path, cache: str | Path | Non
     corpus, settings = read_corpus(data), synthesizer._settings
     rows, cents = [], []
     corpus = replace(corpus, utterances=corpus.test_part())
-    clips = sentences.load(corpus, settings, synthesizer._phonemes, Path(cache) if cache else None)
+    clips = sentences.load(corpus, settings, synthesizer._phonemes, cache)
     to_natural_log = np.log(settings.log_base)
     for speaker, indices in clips.groups(lambda u: u.speaker).items():
         name = (speaker or corpus.root.resolve().name) if len(synthesizer.speakers) > 1 else None
-        if name and name not in synthesizer.speakers:
+        if name and tidy(name) not in synthesizer.speakers:
             raise InputError(f"{data}: the model has no speaker {name!r}; give recordings of {synthesizer.speakers}")
         mels = synthesizer.mels([clips.utterances[index].text for index in indices], name)
         for index, mel in zip(indices, mels, strict=True):

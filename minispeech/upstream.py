@@ -47,11 +47,13 @@ def _statistics(path: Path, n_bins: int) -> dict[str, Tensor]:
         ) from None
 
 
+def cpc_name(name: str) -> str:
+    """Our name for a tensor of upstream's VQ-CPC encoder."""
+    return re.sub(r"^codebook\.", "quantizer.", re.sub(r"^encoder\.", "layers.", name))
+
+
 def _cpc(state: dict[str, Any]) -> dict[str, Any]:
-    weights = {
-        re.sub(r"^codebook\.", "quantizer.", re.sub(r"^encoder\.", "layers.", name)): tensor
-        for name, tensor in state["encoder"].items()
-    }
+    weights = {cpc_name(name): tensor for name, tensor in state["encoder"].items()}
     channels, n_mels, _ = weights["conv.weight"].shape
     n_codes, z_dim = weights["quantizer.embedding"].shape
     sizes = dict(

@@ -4,8 +4,10 @@ import re
 
 import torch
 
+from minispeech.upstream import cpc_name
+
 RENAMES = {  # upstream's keys to ours, by patterns applied in order
-    "cpc": [(r"^encoder\.", "layers."), (r"^codebook\.", "quantizer.")],
+    "cpc": [(".+", lambda m: cpc_name(m[0]))],
     "dcnet": [],
     "dfsmn": [
         (r"^featmap\.", "input."),

@@ -119,10 +119,14 @@ def _build(data: Path, utterances: Sequence[Utterance], compute: Compute) -> lis
 
 
 def cached(
-    corpus: Corpus, compute: Compute, settings: Mapping[str, Any], rows_per_second: float, folder: Path | None = None
+    corpus: Corpus,
+    compute: Compute,
+    settings: Mapping[str, Any],
+    rows_per_second: float,
+    folder: str | Path | None = None,
 ) -> Clips:
     """`compute` of each usable utterance. `settings` must say all that its result depends on. Prints what was found."""
-    folder = folder or default_folder()
+    folder = Path(folder or default_folder())
     if folder.resolve().is_relative_to(corpus.root.resolve()) and not corpus.layouts <= {"list", "one file"}:
         raise InputError(f"{folder}: the cache would lie inside the corpus {corpus.root}; choose another with --cache")
     folder.mkdir(parents=True, exist_ok=True)

@@ -49,7 +49,7 @@ def bin_weights(spectrum: Tensor, loss: str) -> Tensor:
     return (magnitude > magnitude.amax((-2, -1), keepdim=True) / 100).float() if loss == "classic" else magnitude
 
 
-def load(corpus: Corpus, rate: int, folder: Path | None = None) -> Clips:
+def load(corpus: Corpus, rate: int, folder: str | Path | None = None) -> Clips:
     """Clips of one column, or for ready mixtures the mixture and then each source."""
     counts = {len(u.sources) for u in corpus.utterances}
     if len(counts) > 1:

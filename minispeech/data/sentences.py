@@ -37,7 +37,7 @@ def _dump_scaler(root: Path) -> tuple[np.ndarray, np.ndarray] | None:
     return None
 
 
-def load(corpus: Corpus, settings: MelSettings, phonemes: bool, folder: Path | None = None) -> Clips:
+def load(corpus: Corpus, settings: MelSettings, phonemes: bool, folder: str | Path | None = None) -> Clips:
     dumped = [u for u in corpus.utterances if u.path.suffix == ".npy"]
     scaler = _dump_scaler(corpus.root) if dumped else None
     if dumped and scaler is None and "org" not in dumped[0].path.parts:
