@@ -1,10 +1,10 @@
 import re
 from pathlib import Path
 
-from setuptools import setup
+from setuptools import find_packages, setup
 
 HERE = Path(__file__).parent
-TASKS = ("cpc", "dcnet", "tts", "kws")
+TASKS = sorted(path.stem.removeprefix("train_") for path in HERE.glob("train_*.py"))
 EXTRAS = {"plots": ["matplotlib>=3.7"], "tensorboard": ["tensorboard"], "onnx": ["onnx", "onnxscript", "onnxruntime"]}
 CHECKS = ["pytest", "pytest-xdist", "scipy", "librosa", "pyroomacoustics", "ruff", "mypy", "types-tqdm"]
 
@@ -16,7 +16,7 @@ setup(
     long_description_content_type="text/markdown",
     license="MIT",
     python_requires=">=3.10",
-    packages=["minispeech", "minispeech.data", "minispeech.models"],
+    packages=find_packages(include=["minispeech*"]),
     package_data={"minispeech": ["py.typed"]},
     py_modules=[f"train_{task}" for task in TASKS],
     install_requires=["torch>=2.6", "numpy>=1.24", "tqdm", "soundfile>=0.13"],

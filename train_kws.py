@@ -11,8 +11,9 @@ import torch
 import torch.nn.functional as F
 
 from minispeech import checkpoint, flags
-from minispeech.data import demo, keywords, scenes
+from minispeech.data import demo
 from minispeech.data.corpus import read_corpus
+from minispeech.data.kws import keywords, scenes
 from minispeech.errors import InputError, clean_exit, warn_of_data
 from minispeech.models.dfsmn import DFSMN, PRESETS, detection_loss, frame_loss, keyword_scores, spoken
 from minispeech.pictures import save_picture

@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 
-from minispeech import audio, checkpoint, flags
-from minispeech.data import sentences, text
+from minispeech import audio, checkpoint, flags, text
+from minispeech.data import sentences
 from minispeech.data.clips import Clips, hold_out
-from minispeech.data.corpus import read_corpus
+from minispeech.data.corpus import Corpus, read_corpus
 from minispeech.data.sentences import SentenceBatches
-from minispeech.data.utterances import Corpus
 from minispeech.errors import InputError, clean_exit
 from minispeech.features import MELS, MelSettings, griffin_lim
 from minispeech.models import diffspeech, tacotron

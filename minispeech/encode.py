@@ -11,10 +11,11 @@ import torch
 from . import audio, upstream
 from .data import crops
 from .data.corpus import read_corpus
-from .data.lists import nfc, read_lines
+from .data.corpus.lists import read_lines
 from .errors import InputError, warn
 from .metrics import Token, abx_error, bitrate
 from .models.cpc import Encoder
+from .text import nfc
 
 __all__ = ["Encoding", "UnitEncoder", "evaluate", "merge_runs"]
 

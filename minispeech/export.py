@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .data.scenes import SPLICE, STRIDE
+from .data.kws.scenes import SPLICE, STRIDE
 from .errors import optional
 from .models.dfsmn import DFSMN, MAX_GAP_ROWS
 from .spot import HOLD_ROWS, load

@@ -20,8 +20,7 @@ import torch
 from torch import nn
 
 from .data import cache, demo
-from .data.corpus import read_corpus
-from .data.utterances import Corpus
+from .data.corpus import Corpus, read_corpus
 from .errors import InputError, optional, say
 from .optim import DECAYS, OPTIMIZERS, make_optimizer, make_schedule
 from .trainer import PRECISIONS, pick_device

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from . import audio, checkpoint
 from .data.corpus import read_corpus
-from .data.keywords import keyword_of, mentions, plain
-from .data.scenes import row_span, rows
+from .data.kws.keywords import keyword_of, mentions, plain
+from .data.kws.scenes import row_span, rows
 from .errors import InputError, warn
 from .features import MelSettings
 from .metrics import detection_errors

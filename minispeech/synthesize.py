@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from . import checkpoint
-from .data import sentences, text
+from . import checkpoint, text
+from .data import sentences
 from .data.corpus import read_corpus
-from .data.lists import tidy
 from .errors import InputError, warn
 from .features import MelSettings, griffin_lim, pitch
 from .metrics import mel_cepstral_distortion
 from .models.diffspeech import DiffSpeech
 from .models.tacotron import Tacotron2
+from .text import tidy
 
 __all__ = ["Synthesizer", "evaluate"]
 

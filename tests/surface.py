@@ -8,7 +8,7 @@ from pathlib import Path
 from unittest import mock
 
 import minispeech
-from minispeech import __main__, flags
+from minispeech import cli, flags
 
 PROMISED = Path(__file__).with_name("public.txt")
 
@@ -37,7 +37,7 @@ def names():
 
 
 def options():
-    (table,) = (action for action in __main__.parser()._actions if isinstance(action, argparse._SubParsersAction))
+    (table,) = (action for action in cli.parser()._actions if isinstance(action, argparse._SubParsersAction))
     parsers = {f"minispeech {name}": parser for name, parser in table.choices.items()}
     for script in (path.stem for path in sorted(PROMISED.parents[1].glob("train_*.py"))):
         with mock.patch.object(flags, "parse") as parse:

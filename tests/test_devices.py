@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from benchmarks import steps
-from minispeech.data import keywords, mixtures, scenes
+from minispeech.data import mixtures
 from minispeech.data.corpus import read_corpus
+from minispeech.data.kws import keywords, scenes
 
 
 @pytest.mark.parametrize("preset", ["small", "paper"])

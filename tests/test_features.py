@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import torch
 
-from minispeech import features
+from minispeech import endpoints, features
 from minispeech.data import demo
 from minispeech.features import MELS, griffin_lim, istft, log_mel, stft
 
@@ -66,4 +66,4 @@ def test_the_word_is_found_among_noise_and_a_click():
     wave[20000:26000] += 0.2 * np.sin(np.arange(6000) * 0.2)
     wave[28000:32000] += 0.1 * np.sin(np.arange(4000) * 0.3)
     wave[4000:4040] = 0.9
-    np.testing.assert_allclose(features.find_word(wave, 16000), (20000, 32000), atol=320)
+    np.testing.assert_allclose(endpoints.find_word(wave, 16000), (20000, 32000), atol=320)

@@ -9,7 +9,7 @@ import unicodedata
 import pytest
 
 from minispeech.data.corpus import read_corpus
-from minispeech.data.lists import MAX_LINE_CHARACTERS
+from minispeech.data.corpus.lists import MAX_LINE_CHARACTERS
 from minispeech.errors import InputError
 
 ROWS = [

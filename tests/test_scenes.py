@@ -9,9 +9,10 @@ import torch
 from conftest import train
 
 from minispeech import audio
-from minispeech.data import demo, keywords, scenes
+from minispeech.data import demo
 from minispeech.data.corpus import read_corpus
-from minispeech.data.rooms import impulse_response
+from minispeech.data.kws import keywords, scenes
+from minispeech.data.kws.rooms import impulse_response
 from minispeech.errors import InputError
 from minispeech.models.dfsmn import spoken
 

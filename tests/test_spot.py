@@ -102,7 +102,7 @@ def test_evaluate(model, corpus, tmp_path, capsys):
 def test_export_streams_in_onnxruntime(model, recording, tmp_path):
     import onnxruntime
 
-    from minispeech.data.scenes import rows
+    from minispeech.data.kws.scenes import rows
     from minispeech.features import MelSettings
 
     main(["export", str(model), "--out", str(tmp_path / "kws.onnx"), "--channels", "2"])

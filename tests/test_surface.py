@@ -17,10 +17,10 @@ from minispeech.trainer import Trainer
 # A module imports only from its own layer and those before it.
 LAYERS = [
     "__init__ checkpoint errors",
-    "audio features metrics models optim pictures",
+    "audio endpoints features text metrics models optim pictures",
     "data",
-    "trainer upstream inputs encode separate synthesize spot export plot",
-    "flags commands __main__",
+    "trainer upstream encode separate synthesize spot export plot",
+    "flags cli __main__",
 ]
 
 

@@ -8,9 +8,9 @@ import soundfile as sf
 import torch
 from conftest import train, weights
 
-from minispeech import checkpoint
+from minispeech import checkpoint, text
 from minispeech.__main__ import main
-from minispeech.data import sentences, text
+from minispeech.data import sentences
 from minispeech.data.corpus import read_corpus
 from minispeech.errors import InputError
 from minispeech.features import MELS

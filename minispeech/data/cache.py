@@ -19,7 +19,7 @@ from .. import audio
 from ..checkpoint import lock
 from ..errors import InputError, is_first_rank, say
 from .clips import Clips, Place
-from .utterances import Corpus, Utterance
+from .corpus import Corpus, Utterance
 
 VERSION = 2  # raise it when the same settings come to give other features
 Compute = Callable[[Utterance], np.ndarray]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import InputError
-from .utterances import Utterance
+from .corpus import Utterance
 
 
 @functools.lru_cache(maxsize=32)

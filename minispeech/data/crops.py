@@ -12,7 +12,7 @@ from ..errors import InputError
 from ..features import MelSettings, log_mel_stream
 from .cache import cached, read_dump, read_sound
 from .clips import Clips, voice
-from .utterances import Corpus, Utterance
+from .corpus import Corpus, Utterance
 
 RATE, FRAMES_PER_SECOND, MIN_FRAMES = 16000, 100, 40
 FEATURES = {  # checkpoints hold these names, so their meanings must never change

@@ -13,7 +13,7 @@ from ..errors import InputError
 from ..features import on_device, power, stft
 from .cache import cached, read_sound
 from .clips import Clips, voice
-from .utterances import Corpus, Utterance
+from .corpus import Corpus, Utterance
 
 HEADROOM = 1.25  # single speakers are cached at this multiple of the rate, so that slowed speech still fills the band
 LEVEL_RMS = 0.05

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from ..endpoints import trim_silence
 from ..errors import InputError, warn_of_data
-from ..features import MelSettings, log_mel, pitch, trim_silence
+from ..features import MelSettings, log_mel, pitch
 from ..models.tacotron import collate
+from ..text import speakable, split_symbols, to_tokens
 from .cache import cached, read_dump, read_sound
 from .clips import Clips
-from .text import speakable, split_symbols, to_tokens
-from .utterances import Corpus, Utterance
+from .corpus import Corpus, Utterance
 
 MAX_SECONDS = 30
 

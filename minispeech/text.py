@@ -4,11 +4,17 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 
-from .lists import tidy
-
 SPECIAL = ("<pad>", "<s>", "</s>")
 PLAIN = str.maketrans("‘’“”„«»–—", '\'\'"""""--', "\u00ad\u200b")  # typographic marks; soft hyphen, zero-width space
 BREAKS = (r"[.!?…。！？।؟]", r"[,;:、，；：،-]", r" ")  # where to cut, best first
+
+
+def nfc(text: str) -> str:
+    return unicodedata.normalize("NFC", text)
+
+
+def tidy(text: str) -> str:
+    return " ".join(nfc(text).split())
 
 
 def split_symbols(text: str, phonemes: bool) -> list[str]:

@@ -5,9 +5,9 @@ import os
 from collections import defaultdict
 from pathlib import Path
 
-from ..audio import ENDINGS
-from ..errors import InputError
-from .lists import nfc
+from ...audio import ENDINGS
+from ...errors import InputError
+from ...text import nfc
 
 
 def listing(folder: Path) -> tuple[list[Path], list[Path]]:

@@ -5,9 +5,10 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from ..errors import InputError
+from ...errors import InputError
+from ...text import nfc, tidy
 from .files import Finder, audio_under, is_audio, listing
-from .lists import nfc, read_lines, read_pairs, tidy
+from .lists import read_lines, read_pairs
 from .manifests import find_tables, read_kaldi, read_manifest, read_tacotron_dump
 from .utterances import Corpus, Utterance, split_of
 

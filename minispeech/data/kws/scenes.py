@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..features import MelSettings, log_mel, on_device
-from .clips import Clips
+from ...features import MelSettings, log_mel, on_device
+from ..clips import Clips
 from .keywords import MARGIN, RATE, Sounds
 from .rooms import random_room
 

@@ -4,14 +4,14 @@ import codecs
 import csv
 import json
 import re
-import unicodedata
 from collections.abc import Callable
 from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any
 
-from ..audio import ENDINGS
-from ..errors import InputError
+from ...audio import ENDINGS
+from ...errors import InputError
+from ...text import nfc
 
 MAX_LINE_CHARACTERS = 100_000
 Row = tuple[int, dict[str, str]]  # the line number, and cells by the names in COLUMNS
@@ -28,14 +28,6 @@ COLUMNS = {
     "duration": "duration",
     "split": "split",
 }
-
-
-def nfc(text: str) -> str:
-    return unicodedata.normalize("NFC", text)
-
-
-def tidy(text: str) -> str:
-    return " ".join(nfc(text).split())
 
 
 def read_lines(path: Path) -> list[str]:

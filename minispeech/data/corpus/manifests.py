@@ -9,9 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ..errors import InputError
+from ...errors import InputError
+from ...text import tidy
 from .files import Finder, audio_under
-from .lists import Row, read_lines, read_pairs, read_table, tidy
+from .lists import Row, read_lines, read_pairs, read_table
 from .utterances import Corpus, Utterance, name_in, split_of
 
 TABLES = (".csv", ".tsv", ".psv", ".jsonl", ".ndjson", ".json")

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .lists import nfc
+from ...text import nfc
 
 SPLITS = {"train": "train|training|tr", "valid": "dev|val|valid|validation|cv", "test": "test|testing|eval|tt"}
 

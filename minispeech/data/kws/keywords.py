@@ -8,14 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from .. import audio
-from ..errors import InputError
-from ..features import find_word, level_db
-from .cache import cached, read_sound
-from .clips import Clips, hold_out
-from .corpus import read_corpus
-from .lists import nfc
-from .utterances import Corpus, Utterance
+from ... import audio
+from ...endpoints import find_word, level_db
+from ...errors import InputError
+from ...text import nfc
+from ..cache import cached, read_sound
+from ..clips import Clips, hold_out
+from ..corpus import Corpus, Utterance, read_corpus
 
 RATE = 16000
 MARGIN = RATE // 5  # samples kept on each side of a keyword

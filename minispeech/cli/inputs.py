@@ -6,10 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from . import audio
-from .data.corpus import read_corpus
-from .data.utterances import Utterance
-from .errors import InputError, describe, say, warn
+from .. import audio
+from ..data.corpus import Utterance, read_corpus
+from ..errors import InputError, describe, say, warn
+
+Output = Callable[[str], Path]  # from an ending, such as ".wav", to the path of that output
 
 
 def gather(paths: Sequence[Path]) -> tuple[list[Utterance], int]:
@@ -39,9 +40,7 @@ def gather(paths: Sequence[Path]) -> tuple[list[Utterance], int]:
     return list(found.values()), len(problems)
 
 
-def for_each(
-    paths: Sequence[Path], work: Callable[[Utterance, Callable[[str], Path]], None], out: Path = Path()
-) -> None:
+def for_each(paths: Sequence[Path], work: Callable[[Utterance, Output], None], out: Path = Path()) -> None:
     """Call `work(utterance, output)`, where `output(ending)` is a path under `out`. Any bad file exits 2 at the end."""
     utterances, failures = gather(paths)
     inputs, done = {utterance.path.resolve() for utterance in utterances}, 0

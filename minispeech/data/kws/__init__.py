@@ -1,0 +1,1 @@
+"""Keyword clips, rooms, and the scenes that are made of them."""
