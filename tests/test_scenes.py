@@ -12,7 +12,7 @@ from minispeech import audio
 from minispeech.data import demo
 from minispeech.data.corpus import read_corpus
 from minispeech.data.kws import keywords, scenes
-from minispeech.data.kws.rooms import impulse_response
+from minispeech.data.kws.rooms import impulse_response, random_room
 from minispeech.errors import InputError
 from minispeech.models.dfsmn import spoken
 
@@ -33,6 +33,12 @@ def test_rooms_match_pyroomacoustics(rt60_s):
         assert decay_s == pytest.approx(rt60_s, rel=0.15)
         # Sound that runs along a bare shoebox's long side meets few walls, so theirs rings on somewhat longer.
         assert 1 < pra.experimental.measure_rt60(theirs, 16000, 30) / decay_s < 1.7
+
+
+def test_a_room_is_the_same_at_any_rate():
+    slow, fast = (random_room(np.random.default_rng(0), 1, 0, 0.3, 1, rate=rate)[0][0] for rate in (8000, 32000))
+    assert len(slow) / 8000 == pytest.approx(len(fast) / 32000, abs=2e-3)
+    assert slow.argmax() / 8000 == pytest.approx(fast.argmax() / 32000, abs=2e-4)  # the direct sound
 
 
 @pytest.fixture(scope="module")

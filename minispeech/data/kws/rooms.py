@@ -45,7 +45,7 @@ def impulse_response(
 
 
 def random_room(
-    rng: np.random.Generator, n_mics: int, spacing_m: float, rt60_s: float, distance_m: float
+    rng: np.random.Generator, n_mics: int, spacing_m: float, rt60_s: float, distance_m: float, *, rate: int = 16000
 ) -> list[np.ndarray]:
     """Responses at a line of microphones from a talker, a source of noise, and the device's own loudspeaker."""
     size = rng.uniform((3, 3, 2.5), (10, 8, 4))
@@ -58,4 +58,5 @@ def random_room(
     device = rng.uniform((0.4, 0.4, 0.5), (size[0] - 0.4, size[1] - 0.4, 1.5))
     mics = around(device, spacing_m * (np.arange(n_mics)[:, None] - (n_mics - 1) / 2), device[2])
     talker, noise = (around(device, radius, rng.uniform(1.55, 2)) for radius in (distance_m, rng.uniform(1, 5)))
-    return [impulse_response(size, source, mics, rt60_s, rng) for source in (talker, noise, device - (0, 0, 0.1))]
+    loudspeaker = device - (0, 0, 0.1)
+    return [impulse_response(size, source, mics, rt60_s, rng, rate) for source in (talker, noise, loudspeaker)]
