@@ -4,7 +4,8 @@ import unicodedata
 import numpy as np
 import pytest
 
-from minispeech.data.corpus import read_corpus
+from minispeech.data.clips import voice
+from minispeech.data.corpus import read_corpora, read_corpus
 from minispeech.errors import InputError
 
 # For each layout: its files (a name, or a name and its text), and the (name, speaker, text, split) it must give.
@@ -243,3 +244,23 @@ def test_decomposed_file_names_links_and_a_word_called_test(tmp_path):
         ("test/a", "test", "", ""),
         ("zoë/é", "zoë", "oui", ""),
     ]
+
+
+def test_several_corpora_keep_their_speakers_and_names_apart(tmp_path):
+    build(tmp_path, ["a/train/ann/1.wav", "a/train/bo/1.wav", "b/train/ann/1.wav", "c/train/1.wav", "d/train/1.wav"])
+    paths = [tmp_path / name / "train" for name in "abcd"]
+    assert [(u.name, u.speaker, voice(u), u.label) for u in read_corpora(paths).utterances] == [
+        ("a/ann/1", "a/ann", "a/ann", "ann"),
+        ("a/bo/1", "bo", "bo", "bo"),
+        ("b/ann/1", "b/ann", "b/ann", "ann"),
+        ("c/1", "c", "c/1", ""),
+        ("d/1", "d", "d/1", ""),
+    ]
+    assert read_corpora(paths[:1]) == read_corpora([paths[0], paths[0]]) == read_corpus(paths[0])
+
+
+def test_a_recording_in_two_corpora_is_used_once_and_stays_held_out(tmp_path):
+    build(tmp_path, ["c/train/1.wav", "c/test/2.wav"])
+    corpus = read_corpora([tmp_path / "c/test", tmp_path / "c"])
+    assert [(u.path.name, u.split) for u in corpus.utterances] == [("2.wav", "test"), ("1.wav", "train")]
+    assert "used once" in corpus.notes[0]

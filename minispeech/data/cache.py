@@ -127,8 +127,9 @@ def cached(
 ) -> Clips:
     """`compute` of each usable utterance. `settings` must say all that its result depends on. Prints what was found."""
     folder = Path(folder or default_folder())
-    if folder.resolve().is_relative_to(corpus.root.resolve()) and not corpus.layouts <= {"list", "one file"}:
-        raise InputError(f"{folder}: the cache would lie inside the corpus {corpus.root}; choose another with --cache")
+    for part in corpus.parts or [corpus]:
+        if folder.resolve().is_relative_to(part.root.resolve()) and not part.layouts <= {"list", "one file"}:
+            raise InputError(f"{folder}: the cache would lie inside the corpus {part.root}; give another --cache")
     folder.mkdir(parents=True, exist_ok=True)
     digest = hashlib.sha256(json.dumps([VERSION, settings], sort_keys=True).encode())
     for u in corpus.utterances:
@@ -148,7 +149,7 @@ def cached(
     if is_first_rank():
         speakers = len({u.speaker for u in usable} - {""}) or "no named"
         say(
-            f"{corpus.root}: {corpus.layout}, {speakers} speakers, {len(usable)} files, "
+            f"{corpus.title}: {corpus.layout}, {speakers} speakers, {len(usable)} files, "
             f"{first / rows_per_second / 3600:.2f} h, {len(skipped)} skipped"
         )
         for line in corpus.notes + [f"skipped {line}" for line in skipped[:20]]:
@@ -158,7 +159,7 @@ def cached(
             say(f"  all {len(skipped)} are listed in {data.with_suffix('.txt')}")
     if len(skipped) > len(usable):
         raise InputError(
-            f"{corpus.root}: only {len(usable)} of {len(usable) + len(skipped)} entries are usable; "
+            f"{corpus.title}: only {len(usable)} of {len(usable) + len(skipped)} entries are usable; "
             "mend or remove those above"
         )
     return Clips(usable, places)

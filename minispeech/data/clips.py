@@ -74,7 +74,7 @@ class Clips:
 
 def voice(utterance: Utterance) -> str:
     """Without speaker labels, each recording stands for a speaker."""
-    return utterance.speaker or utterance.name
+    return utterance.name if utterance.anonymous or not utterance.speaker else utterance.speaker
 
 
 def hold_out(

@@ -21,6 +21,7 @@ class Utterance:
     start_s: float = 0.0
     end_s: float | None = None
     sources: tuple[Path, ...] = ()  # of a ready mixture
+    anonymous: bool = False  # nobody is named, so `speaker` is only the name of one of several corpora
 
 
 @dataclass
@@ -32,6 +33,12 @@ class Corpus:
     orphans: list[str] = field(default_factory=list)  # where there are transcripts without audio
     noise: list[Utterance] = field(default_factory=list)  # Speech Commands' background recordings
     notes: list[str] = field(default_factory=list)
+    parts: list["Corpus"] = field(default_factory=list)  # the corpora that this one joins, if several
+
+    @property
+    def title(self) -> str:
+        """What messages call it: its folder, or those of its parts."""
+        return " + ".join(str(part.root) for part in self.parts or [self])
 
     @property
     def layout(self) -> str:
