@@ -3,10 +3,12 @@
 import contextlib
 import functools
 import io
+import itertools
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +21,8 @@ __all__ = ["Resampler", "read", "resample", "write"]
 
 MIN_RATE_HZ, MAX_RATE_HZ, MAX_CHANNELS = 1000, 768_000, 64
 BLOCK_SAMPLES = 2**19
+WRITE_SAMPLES = 2**15  # the Vorbis encoder overflows its stack when given much more at once
+FORMAT_OF_ENDING = {"WAVE": "WAV", "AIF": "AIFF", "AIFC": "AIFF", "OGA": "OGG", "OPUS": "OGG", "SPH": "NIST"}
 NEEDS_CONVERSION = {".m4a", ".aac", ".mp4", ".wma", ".webm", ".amr"}
 ENDINGS = NEEDS_CONVERSION | {
     *(".wav", ".wave", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aiff", ".aif", ".aifc"),
@@ -142,25 +146,76 @@ def write(path: str | Path, wave: np.ndarray, rate: int) -> None:
     Path(path).write_bytes(data.getbuffer())
 
 
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Give a hidden file to write. It takes the place of `path` if the block succeeds, and is deleted otherwise."""
+    partial = path.with_name(f".partial-{uuid.uuid4().hex[:12]}")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def output_format(path: str | Path, rate: int, channels: int = 1) -> tuple[str, str]:
+    """soundfile's (format, subtype) for a name, such as ("FLAC", "PCM_16"). Raises InputError if there is none."""
+    ending = Path(path).suffix[1:].upper()
+    container = FORMAT_OF_ENDING.get(ending, ending)
+    if container not in sf.available_formats() or container in ("RAW", "SD2"):  # no header; two files
+        raise InputError(f"{path}: not a format that can be written; end the name in .wav, .flac, .ogg or .mp3")
+    subtype = "OPUS" if ending == "OPUS" else sf.default_subtype(container)
+    try:
+        with sf.SoundFile(io.BytesIO(), "w", rate, channels, subtype, format=container) as trial:
+            trial.write(np.zeros((1, channels)))
+    except sf.LibsndfileError:
+        raise InputError(f"{path}: {ending} cannot hold {channels} channels at {rate} Hz; use .wav") from None
+    return container, subtype
+
+
+@contextlib.contextmanager
+def _writer(path: Path, rate: int, channels: int, subtype: str | None) -> Iterator[Callable[[np.ndarray], None]]:
+    """Give a function that appends samples to a file, which appears only when it is whole."""
+    container, usual_subtype = output_format(path, rate, channels)
+    try:
+        with (
+            replacing(path) as partial,
+            sf.SoundFile(_native(partial), "w", rate, channels, subtype or usual_subtype, format=container) as file,
+        ):
+
+            def append(wave: np.ndarray) -> None:
+                if file.subtype != "FLOAT":
+                    wave = wave.clip(-1, 1)
+                for start in range(0, len(wave), WRITE_SAMPLES):
+                    file.write(wave[start : start + WRITE_SAMPLES])
+                if container in ("WAV", "AIFF") and partial.stat().st_size >= 2**32:
+                    raise InputError(f"{path}: a {container} file holds 4 GB at most; use FLAC, or split the input")
+
+            yield append
+    except sf.LibsndfileError as error:
+        raise OSError(f"{path}: cannot be written ({error.error_string}); check space and permissions") from None
+
+
+def write_stream(path: str | Path, waves: Iterable[np.ndarray], rate: int, *, subtype: str | None = None) -> None:
+    """Write blocks, (samples,) or (samples, channels), to one file. If the stream fails, no file changes.
+
+    The name's ending chooses the format. WAV and FLAC are 16-bit, and clip at full scale, unless `subtype` is another
+    of soundfile's, such as "FLOAT".
+    """
+    output_format(path, rate)  # refuse a bad name before any block is computed
+    blocks = (as_wave(wave, rate) for wave in waves)
+    first = next(blocks, np.zeros((0, 1), np.float32))
+    with _writer(Path(path), rate, first.shape[1], subtype) as append:
+        for block in itertools.chain([first], blocks):
+            append(block)
+
+
 def write_channels(paths: Sequence[Path], waves: Iterable[np.ndarray], rate: int) -> None:
     """Write each channel of a stream to a float WAV file of its own. If the stream fails, no file changes."""
-    partials = [path.with_name(f".partial-{index}") for index, path in enumerate(paths)]
-    try:
-        with contextlib.ExitStack() as stack:
-            files = [
-                stack.enter_context(sf.SoundFile(_native(path), "w", rate, 1, "FLOAT", format="WAV"))
-                for path in partials
-            ]
-            for wave in waves:
-                for file, channel in zip(files, wave.T, strict=True):
-                    file.write(channel)
-        for partial, path in zip(partials, paths, strict=True):
-            partial.replace(path)
-    except sf.LibsndfileError as error:
-        raise OSError(f"{paths[0]}: cannot be written ({error.error_string}); check space and permissions") from None
-    finally:
-        for partial in partials:
-            partial.unlink(missing_ok=True)
+    with contextlib.ExitStack() as stack:
+        appenders = [stack.enter_context(_writer(path, rate, 1, "FLOAT")) for path in paths]
+        for wave in waves:
+            for append, channel in zip(appenders, wave.T, strict=True):
+                append(channel)
 
 
 @functools.lru_cache(maxsize=16)

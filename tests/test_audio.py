@@ -99,3 +99,20 @@ def test_bad_files_get_a_cause(tmp_path):
     for name, cause in causes.items():
         with pytest.raises(InputError, match=f"{name}: .*{cause}"):
             audio.read(tmp_path / name)
+
+
+@pytest.mark.parametrize("ending", ["wav", "FLAC", "ogg", "opus", "mp3", "aif"])
+def test_a_stream_is_written_in_the_format_of_its_name(tmp_path, ending):
+    wave = tones(16000, [440, 900])
+    audio.write_stream(tmp_path / f"a.{ending}", np.array_split(wave, 3), 16000)
+    found, rate = sf.read(tmp_path / f"a.{ending}")
+    assert (rate, len(found)) == (16000, len(wave))
+    np.testing.assert_allclose(found[800:7000], wave[800:7000], atol=0.06)
+
+
+def test_a_stream_that_fails_changes_no_file(tmp_path):
+    (tmp_path / "a.flac").write_text("before")
+    for name, rate, cause in (("a.flac", 8000, "non-finite"), ("a.opus", 22050, "22050 Hz"), ("a.m4a", 8000, "format")):
+        with pytest.raises(InputError, match=cause):
+            audio.write_stream(tmp_path / name, [np.zeros(9), np.full(9, np.nan)], rate)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["before"]

@@ -16,7 +16,7 @@ def parser() -> argparse.ArgumentParser:
     for module in (*TASKS.values(), evaluate, plot, export):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
-        command.set_defaults(run=module.run)
+        command.set_defaults(run=module.run, command=name)
         module.add_flags(command)
     return top
 

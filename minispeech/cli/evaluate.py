@@ -20,6 +20,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--cache", type=Path, metavar="DIR", help="separation and speech: for features (default: the scripts')")
     for flag, option in TASK_FLAGS.items():
         add(flag, **option)
+    add("--overwrite", **options.OVERWRITE)
 
 
 def run(args: argparse.Namespace) -> None:

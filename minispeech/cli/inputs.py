@@ -1,5 +1,8 @@
 """The files that a command is asked to work on, a name for each one's output, and what to do when one is bad."""
 
+import argparse
+import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,13 +12,14 @@ import numpy as np
 from .. import audio
 from ..data.corpus import Utterance, read_corpus
 from ..errors import InputError, describe, say, warn
+from .outputs import Outputs
 
 Output = Callable[[str], Path]  # from an ending, such as ".wav", to the path of that output
 
 
-def gather(paths: Sequence[Path]) -> tuple[list[Utterance], int]:
+def gather(paths: Sequence[Path], outputs: Outputs | None = None) -> tuple[list[Utterance], int]:
     """The utterances of files, folders and lists, with names that differ even in case; and how many are missing."""
-    found: dict[str, Utterance] = {}
+    utterances = []
     problems = []
     for path in paths:
         try:
@@ -26,45 +30,64 @@ def gather(paths: Sequence[Path]) -> tuple[list[Utterance], int]:
         problems += [f"error: {line}" for line in corpus.skipped]
         for note in corpus.notes:
             warn(note)
-        for utterance in corpus.utterances:
-            name = stem = " ".join(utterance.name.replace("\t", " ").splitlines())
-            copies = 1
-            while name.casefold() in found:
-                copies += 1
-                name = f"{stem}-{copies}"
-            if copies > 1:
-                warn(f"{utterance.path}: another input is also called {stem}; this one's output is {name}")
-            found[name.casefold()] = replace(utterance, name=name)
+        utterances += _without_earlier_outputs(path, corpus.utterances, outputs) if outputs else corpus.utterances
     for problem in problems:
         say(problem)
-    return list(found.values()), len(problems)
+    return _with_distinct_names(utterances), len(problems)
 
 
-def for_each(paths: Sequence[Path], work: Callable[[Utterance, Output], None], out: Path = Path()) -> None:
-    """Call `work(utterance, output)`, where `output(ending)` is a path under `out`. Any bad file exits 2 at the end."""
-    utterances, failures = gather(paths)
-    inputs, done = {utterance.path.resolve() for utterance in utterances}, 0
-    outputs: set[Path] = set()
+def _without_earlier_outputs(path: Path, utterances: list[Utterance], outputs: Outputs) -> list[Utterance]:
+    """A command does not take its own results from among a folder's recordings, unless they are all that is there."""
+    fresh = [u for u in utterances if not outputs.is_earlier_output(u.path)]
+    if not path.is_dir() or len(fresh) in (0, len(utterances)):
+        return utterances
+    say(f"note: {path}: {len(utterances) - len(fresh)} files are this command's earlier outputs, and are left out")
+    return fresh
+
+
+def _with_distinct_names(utterances: list[Utterance]) -> list[Utterance]:
+    found: dict[str, Utterance] = {}
     for utterance in utterances:
+        stem = " ".join(utterance.name.replace("\t", " ").splitlines())  # a name is one cell of units.txt
+        name = stem
+        copies = 1
+        while name.casefold() in found:
+            copies += 1
+            name = f"{stem}-{copies}"
+        if copies > 1:
+            warn(f"{utterance.path}: another input is also called {stem}; this one's output is {name}")
+        found[name.casefold()] = replace(utterance, name=name)
+    return list(found.values())
 
-        def output(ending: str, name: str = utterance.name) -> Path:
-            path = out / (name + ending)
-            if path.resolve() in inputs:
-                raise InputError(f"{path}: is an input, and would be overwritten; choose another --out")
-            if path in outputs:  # such as a.context.npy, from both a.wav and a.context.wav
-                raise InputError(f"{path}: another input has written it; rename one of the two")
-            outputs.add(path)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            return path
 
-        try:
-            work(utterance, output)
-            done += 1
-        except BrokenPipeError:
-            raise
-        except (InputError, OSError) as error:
-            say(describe(error))
-            failures += 1
+def for_each(
+    paths: Sequence[Path],
+    work: Callable[[Utterance, Output], None],
+    out: Path = Path(),
+    outputs: Outputs | None = None,
+) -> None:
+    """Call `work(utterance, output)`, where `output(ending)` claims a path under `out`.
+
+    A bad file is reported, the rest are done, and the command then exits 2. A command that writes gives `outputs`.
+    """
+    utterances, failures = gather(paths, outputs)
+    guard = outputs or Outputs(argparse.Namespace(command="minispeech"))
+    guard.protect([*paths, *(utterance.path for utterance in utterances)])
+
+    def output(name: str, ending: str) -> Path:
+        return guard.claim(out / (name + ending))
+
+    done = 0
+    with contextlib.nullcontext() if outputs else guard:
+        for utterance in utterances:
+            try:
+                work(utterance, functools.partial(output, utterance.name))
+                done += 1
+            except BrokenPipeError:
+                raise
+            except (InputError, OSError) as error:
+                say(describe(error))
+                failures += 1
     if failures:
         if done:
             say(f"{failures} of {failures + done} inputs failed; the rest are done")

@@ -18,3 +18,4 @@ INPUTS: Option = dict(type=Path, nargs="+", metavar="INPUT", help="an audio file
 OUT: Option = dict(type=Path, required=True, metavar="DIR", help="the folder for the results")
 DEVICE: Option = dict(type=_device, default="cpu", help="cpu, cuda, cuda:N, mps or auto (default: cpu)")
 SEED: Option = dict(type=flags.number(int, 0, 2**32), default=0, help="for all that is random (default: 0)")
+OVERWRITE: Option = dict(action="store_true", help="also replace files that minispeech did not write (default: off)")
