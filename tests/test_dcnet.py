@@ -1,0 +1,58 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.utils.rnn import pack_sequence
+
+from minispeech.models import dcnet
+
+close = torch.testing.assert_close
+
+
+def test_dcnet_losses_match_their_definitions():
+    v = F.normalize(torch.randn(1, 30, 4), dim=2).requires_grad_()
+    target = torch.randint(3, (5, 6))
+    active = (torch.rand(5, 6) > 0.3).float()
+    v_active, y = v[0] * active.view(-1, 1), F.one_hot(target.flatten()) * active.view(-1, 1)
+    ours, naive = (
+        dcnet.affinity_loss(v, target, active),
+        (v_active @ v_active.T - y @ y.T).square().sum() / active.sum(),
+    )
+    close(ours, naive)
+    close(torch.autograd.grad(ours, v), torch.autograd.grad(naive, v))
+    projections = [m @ torch.linalg.pinv(m) for m in (v_active, y)]
+    close(dcnet.whitened_loss(v, target, active), 3 - (projections[0] @ projections[1]).trace(), atol=2e-3, rtol=0)
+    with pytest.raises(ValueError, match="do not fit"):
+        dcnet.affinity_loss(v, target, active.T)
+
+
+@pytest.mark.parametrize("n_speakers", [2, 3])
+def test_the_kmeans_loss_is_the_error_of_the_masks_that_separation_uses(n_speakers):
+    sources = torch.randn(1, n_speakers, 30, 20, dtype=torch.cfloat) * torch.rand(n_speakers, 30, 20) ** 3
+    mixture, loudest = sources.sum(1), sources.abs().argmax(1)
+    v = F.normalize(F.one_hot(loudest.flatten(1)) + 0.1 * torch.randn(1, 600, n_speakers), dim=2)
+    masks = dcnet.cluster(v[0], mixture.abs().flatten(), n_speakers).view(sources.shape)
+    errors = ((masks * mixture)[0] - sources[0, :, None]).abs().square().sum((2, 3)).amin(1)
+    floor = 1e-3 * mixture.abs().square().sum()
+    bels = ((errors + floor) / (sources.abs().square().sum((0, 2, 3)) + floor)).log10().mean()
+    expected = bels + 0.1 * dcnet.whitened_loss(v, loudest, mixture.abs())
+    close(dcnet.kmeans_loss(v, mixture, sources), expected, atol=0.01, rtol=0)
+    padded = F.pad(v, (0, 0, 0, 40), value=0.5), F.pad(mixture, (0, 0, 0, 2)), F.pad(sources, (0, 0, 0, 2))
+    close(dcnet.kmeans_loss(*padded), dcnet.kmeans_loss(v, mixture, sources))
+
+
+@pytest.mark.parametrize("rnn", ["lstm", "gru", "rnn"])
+@pytest.mark.parametrize("residual, pitches", [(False, 0), (True, 0), (True, 4)])
+def test_dcnet_never_hears_padding(rnn, residual, pitches):
+    model = dcnet.DCNet(5, rnn, 4, embedding_dim=3, residual=residual, pitches=pitches).eval()
+    x = torch.randn(2, 9, 5)
+    alone = model(x[1, :4])[0]
+    close(model(x, torch.tensor([9, 4]))[1, :20], alone)
+    close(model(pack_sequence([x[0], x[1, :4]]))[1, :20], alone)
+
+
+def test_k_means_finds_clusters_and_is_seeded():
+    truth = torch.randint(3, (500,))
+    points = F.normalize(torch.eye(3)[truth] + 0.1 * torch.randn(500, 3), dim=1)
+    masks = dcnet.cluster(points, torch.ones(500), 3, hard=True)
+    assert len(set(zip(truth.tolist(), masks.argmax(0).tolist(), strict=True))) == 3 and masks.sum(1).min() > 100
+    assert torch.equal(masks, dcnet.cluster(points, torch.ones(500), 3, hard=True))
