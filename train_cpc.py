@@ -4,17 +4,19 @@ import argparse
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from minispeech import flags, upstream
+from minispeech import flags
 from minispeech.data import crops
 from minispeech.data.clips import hold_out
-from minispeech.data.corpus import read_corpus
+from minispeech.data.crops import Crops
 from minispeech.errors import clean_exit
 from minispeech.models.cpc import PRESETS, CPCLoss, Encoder, perplexity
 from minispeech.pictures import save_picture
+from minispeech.script import Run
 from minispeech.trainer import Trainer
 
+# Each preset's defaults for the flags. Its model's sizes are in models/cpc.py.
 RECIPES = {
     "small": dict(
         steps=12_000,
@@ -47,12 +49,16 @@ RECIPES = {
         validate_every=6000,
     ),
 }
+VALID_SHARE = 0.04  # of the recordings, when the corpus has no validation split
+MAX_VALID_CLIPS = 500
+MAX_VALID_BATCHES = 30
+COLLAPSED_SHARE = 0.1  # of the codes: a lower perplexity than this gets a warning
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = flags.parser(__doc__, monitor="cpc_loss")
     add = parser.add_argument_group("units").add_argument
-    add("--features", choices=crops.FEATURES, help="mels standardised by recording, or upstream's; --init overrides")
+    add("--features", choices=crops.FEATURES, help="mels standardised by file, or upstream's; --init keeps its own")
     add("--batch-speakers", type=flags.COUNT, help="speakers in a batch")
     add("--batch-crops", type=flags.COUNT, help="crops of each speaker")
     add("--crop-frames", type=flags.number(int, crops.MIN_FRAMES), help="10 ms frames in a crop")
@@ -62,70 +68,111 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     return flags.parse(parser, argv, "cpc", RECIPES)
 
 
-def prepare(args: argparse.Namespace, kind: str) -> tuple[crops.Crops, crops.Crops]:
-    clips = crops.load(flags.corpus(args), kind, args.cache)
-    if args.valid:
-        train, valid = (clips.trainable(), crops.load(read_corpus(args.valid), kind, args.cache))
+def prepare(args: argparse.Namespace, run: Run, features: str) -> tuple[Crops, Crops]:
+    """Cache the mels of every recording, and give the training and the validation batches."""
+    clips = crops.load(run.corpus(), features, args.cache)
+    valid_corpus = run.valid_corpus()
+    if valid_corpus:
+        train = clips.trainable()
+        valid = crops.load(valid_corpus, features, args.cache)
     else:
-        train, valid = hold_out(clips, 0.04, at_most=500)
-    shape = args.batch_speakers, args.batch_crops, args.crop_frames
-    return crops.Crops(train, *shape), crops.Crops(valid, *shape, max_batches=30)
+        train, valid = hold_out(clips, VALID_SHARE, at_most=MAX_VALID_CLIPS)
+    train_set = Crops(train, n_speakers=args.batch_speakers, n_crops=args.batch_crops, frames=args.crop_frames)
+    valid_set = Crops(
+        valid,
+        n_speakers=args.batch_speakers,
+        n_crops=args.batch_crops,
+        frames=args.crop_frames,
+        max_batches=MAX_VALID_BATCHES,
+    )
+    return train_set, valid_set
 
 
-def validate(trainer: Trainer, encoder: Encoder, criterion: CPCLoss, valid_set: crops.Crops) -> dict[str, Any]:
-    rows, counts, n_codes = [], [], len(encoder.quantizer.embedding)
-    for mels in trainer.held_out(valid_set):
+def draw_units(trainer: Trainer, mels: Tensor, z: Tensor) -> None:
+    """Three crops end to end: their mels, a colour for each unit, and the units' codes."""
+    frames = mels[:3].mT.flatten(0, 1)  # (frames, mels)
+    codes = z[:3].flatten(0, 1)  # (T, D)
+    colours = codes[:, None, :3].tanh()  # (T, 1, RGB), from the first three dimensions of each code
+    with trainer.samples() as folder:
+        save_picture(folder / "units.png", frames, colours, codes)
+
+
+def validate(trainer: Trainer, encoder: Encoder, criterion: CPCLoss, valid_set: Crops, n_codes: int) -> dict[str, Any]:
+    """The losses and accuracy on the held-out crops, and how much of the codebook they use."""
+    rows = []
+    counts = []
+    for index, mels in enumerate(trainer.held_out(valid_set)):
         z, c, vq_loss, _ = encoder(mels)
-        cpc_loss, accuracy = criterion(z, c, valid_set.n_speakers)
+        cpc_loss, accuracy = criterion(z, c, n_speakers=valid_set.n_speakers)
         scores = dict(cpc_loss=cpc_loss, vq_loss=vq_loss, accuracy=accuracy.mean(), step_accuracy=accuracy)
         rows.append((len(mels), scores))
-        units = encoder.quantizer.nearest(z).cpu()
+        units = encoder.quantizer.nearest(z).cpu()  # (B, T)
         counts.append(units.flatten().bincount(minlength=n_codes).tolist())
-        if len(rows) == 1 and trainer.is_writer:
-            codes = z[:3].flatten(0, 1)
-            with trainer.samples() as folder:  # each unit takes its colour from its code
-                save_picture(folder / "units.png", mels[:3].mT.flatten(0, 1), codes[:, None, :3].tanh(), codes)
-    used = torch.tensor(trainer.gather(counts)).sum(0)
-    scores = trainer.mean(rows) | dict(perplexity=float(perplexity(used)), codes_in_use=float(used.count_nonzero()))
-    if trainer.progress > 0.1 and scores["perplexity"] < 0.1 * min(n_codes, int(used.sum()) / 10):
+        if index == 0 and trainer.is_writer:
+            draw_units(trainer, mels, z)
+
+    # The codebook's use is counted over all batches, of all ranks.
+    uses = torch.tensor(trainer.gather(counts)).sum(0)  # (n_codes,)
+    used = dict(perplexity=float(perplexity(uses)), codes_in_use=float(uses.count_nonzero()))
+    reachable = min(n_codes, int(uses.sum()) / 10)  # a small validation set cannot use them all
+    if trainer.progress > 0.1 and used["perplexity"] < COLLAPSED_SHARE * reachable:
         trainer.say(
-            f"warning: the codebook is collapsing (perplexity {scores['perplexity']:.0f} of {n_codes}); "
+            f"warning: the codebook is collapsing (perplexity {used['perplexity']:.0f} of {n_codes}); "
             "lower --lr, or check the audio"
         )
-    return scores
+    return trainer.mean(rows) | used
 
 
 @clean_exit()
 def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
-    init = upstream.load(args.init, "cpc") if args.init else None
-    kind = init["config"]["features"] if init else args.features
-    train_set, valid_set = prepare(args, kind)
-    sizes = flags.sizes(args, Encoder, PRESETS, init and init["config"]["model"], n_mels=crops.FEATURES[kind].n_mels)
-    loss_sizes = dict(z_dim=sizes["z_dim"], c_dim=sizes["c_dim"], n_steps=args.predict_steps)
-    loss_sizes |= dict(n_negatives=args.negatives, spare=args.spare_steps)
-    data = dict(train=train_set.clips.fingerprint(), valid=valid_set.clips.fingerprint())
-    config = dict(model=sizes, loss=loss_sizes, features=kind, data=data)
-    encoder, criterion = Encoder(**sizes), CPCLoss(**loss_sizes)
-    model = nn.ModuleDict(dict(encoder=encoder, criterion=criterion))
-    if args.compile:
-        flags.compile_parts([encoder.layers, criterion])
+    run = Run(args)
 
-    trainer = Trainer(model, *flags.optimization(args, model), config=config, init=init, **flags.trainer_options(args))
+    # Data: crops of log-mels, grouped by speaker. Weights that we go on from keep the features that they learnt.
+    features = run.inherit("features", args.features, flag="--features")
+    train_set, valid_set = prepare(args, run, features)
+
+    # Model: the encoder, and the loss, which has weights of its own to predict each step ahead.
+    sizes = run.sizes(Encoder, PRESETS, n_mels=crops.FEATURES[features].n_mels)
+    loss_sizes = dict(
+        z_dim=sizes["z_dim"],
+        c_dim=sizes["c_dim"],
+        n_steps=args.predict_steps,
+        n_negatives=args.negatives,
+        spare=args.spare_steps,
+    )
+    encoder = Encoder(**sizes)
+    criterion = CPCLoss(**loss_sizes)
+    model = nn.ModuleDict(dict(encoder=encoder, criterion=criterion))
+    run.compile([encoder.layers, criterion])
+
+    # Trainer: it resumes or loads --init here. The config goes into each checkpoint, and may not change in a run.
+    data = dict(train=train_set.clips.fingerprint(), valid=valid_set.clips.fingerprint())
+    config = dict(model=sizes, loss=loss_sizes, features=features, data=data)
+    trainer = run.trainer(model, run.optimizer(model), run.schedule(), config=config)
+
+    # A short validation comes first, so that a mistake in it shows at once.
     if trainer.validation_due:
-        trainer.checkpoint(validate(trainer, encoder, criterion, valid_set))
+        trainer.checkpoint(validate(trainer, encoder, criterion, valid_set, sizes["n_codes"]))
+
     for _epoch in trainer.epochs():
-        for mels in trainer.batches(train_set):
+        for mels in trainer.batches(train_set):  # (B, mels, 2T), where B is speakers × crops
+            # Forward: quantised codes z (B, T, D), and the context c (B, T, C) that must predict the coming ones.
             with trainer.autocast():
                 z, c, vq_loss, batch_perplexity = encoder(mels)
-                cpc_loss, accuracy = criterion(z, c, train_set.n_speakers)
+                cpc_loss, accuracy = criterion(z, c, n_speakers=train_set.n_speakers)  # an accuracy for each step ahead
+
+            # Backward, and the update.
             trainer.backward(cpc_loss + vq_loss)
             trainer.step()
+
+            # Log; now and then, validate and save.
             trainer.log(cpc_loss=cpc_loss, vq_loss=vq_loss, accuracy=accuracy.mean(), step_accuracy=accuracy)
             trainer.log(perplexity=batch_perplexity, codes_in_use=encoder.quantizer.in_use())
             if trainer.validation_due:
-                trainer.checkpoint(validate(trainer, encoder, criterion, valid_set))
-    trainer.say(flags.how_to_use("encode", args, valid_set.clips.utterances[0].path, "--out", "units"))
+                trainer.checkpoint(validate(trainer, encoder, criterion, valid_set, sizes["n_codes"]))
+
+    trainer.say(run.how_to_use("encode", valid_set.clips.utterances[0].path, "--out", "units"))
 
 
 if __name__ == "__main__":

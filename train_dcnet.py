@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from minispeech import audio, flags, upstream
+from minispeech import audio, flags
 from minispeech.data import mixtures
 from minispeech.data.clips import Clips, hold_out, voice
-from minispeech.data.corpus import read_corpus
 from minispeech.data.mixtures import Mixtures, Spectra, bin_weights, loudest
 from minispeech.errors import InputError, clean_exit
 from minispeech.metrics import si_sdr_improvement
 from minispeech.models.dcnet import PRESETS, DCNet, affinity_loss, kmeans_loss
+from minispeech.script import Run
 from minispeech.separate import apply_masks, draw, masks_of
 from minispeech.trainer import Trainer
 
@@ -78,15 +78,16 @@ def split(clips: Clips, n_speakers: int) -> tuple[Clips, Clips]:
     return clips.select(sorted(set(range(len(clips))) - held)), clips.select(sorted(held))
 
 
-def prepare(args: argparse.Namespace, spectra: Spectra) -> tuple[Mixtures, Mixtures]:
-    clips = mixtures.load(flags.corpus(args), spectra.rate, args.cache)
+def prepare(args: argparse.Namespace, run: Run, spectra: Spectra) -> tuple[Mixtures, Mixtures]:
+    clips = mixtures.load(run.corpus(), spectra.rate, args.cache)
     n_speakers = args.speakers or len(clips.utterances[0].sources) or 2
-    if args.valid:
-        train, valid = clips.trainable(), mixtures.load(read_corpus(args.valid), spectra.rate, args.cache)
+    valid_corpus = run.valid_corpus()
+    if valid_corpus:
+        train, valid = clips.trainable(), mixtures.load(valid_corpus, spectra.rate, args.cache)
     else:
         train, valid = split(clips, n_speakers)
     shape = n_speakers, args.batch_size, args.seconds
-    train_set = Mixtures(train, spectra, *shape, args.speed_range, device=flags.data_device(args))
+    train_set = Mixtures(train, spectra, *shape, args.speed_range, device=run.data_device)
     return train_set, Mixtures(valid, spectra, n_speakers, 8, 4.0, n_batches=None if valid.utterances[0].sources else 8)
 
 
@@ -125,19 +126,18 @@ def validate(trainer: Trainer, model: DCNet, valid_set: Mixtures, loss_name: str
 @clean_exit()
 def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
-    init = upstream.load(args.init, "dcnet") if args.init else None
-    settings = Spectra(**init["config"]["features"]) if init else SPECTRA[args.preset or "small"]
-    train_set, valid_set = prepare(args, settings)
+    run = Run(args)
+    settings = Spectra(**run.inherit("features", asdict(SPECTRA[args.preset or "small"])))
+    train_set, valid_set = prepare(args, run, settings)
     fixed = dict(n_bins=settings.n_fft // 2 + 1, rate=settings.rate)
-    sizes = flags.sizes(args, DCNet, PRESETS, init and init["config"]["model"], **fixed)
+    sizes = run.sizes(DCNet, PRESETS, **fixed)
     config = dict(model=sizes, features=asdict(settings), n_speakers=train_set.n_speakers, loss=args.loss)
     config["data"] = dict(train=train_set.clips.fingerprint(), valid=valid_set.clips.fingerprint())
     model = DCNet(**sizes)
     model.mean[:], model.std[:] = train_set.statistics()
-    if args.compile:
-        flags.compile_parts([model])
+    run.compile([model])
 
-    trainer = Trainer(model, *flags.optimization(args, model), config=config, init=init, **flags.trainer_options(args))
+    trainer = run.trainer(model, run.optimizer(model), run.schedule(), config=config)
     if trainer.validation_due:
         trainer.checkpoint(validate(trainer, model, valid_set, args.loss))
     for _epoch in trainer.epochs():
@@ -151,7 +151,7 @@ def main(argv: list[str] | None = None) -> None:
             trainer.log(loss=loss)
             if trainer.validation_due:
                 trainer.checkpoint(validate(trainer, model, valid_set, args.loss))
-    trainer.say(flags.how_to_use("separate", args, args.out / "samples" / "mixture.wav", "--out", "separated"))
+    trainer.say(run.how_to_use("separate", args.out / "samples" / "mixture.wav", "--out", "separated"))
 
 
 if __name__ == "__main__":

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from minispeech import checkpoint, flags
+from minispeech import flags
 from minispeech.data import demo
-from minispeech.data.corpus import read_corpus
 from minispeech.data.kws import keywords, scenes
-from minispeech.errors import InputError, clean_exit, warn_of_data
+from minispeech.errors import InputError, clean_exit
 from minispeech.models.dfsmn import DFSMN, PRESETS, detection_loss, frame_loss, keyword_scores, spoken
 from minispeech.pictures import save_picture
+from minispeech.script import Run
 from minispeech.spot import calibrate
 from minispeech.trainer import Trainer
 
@@ -78,26 +78,26 @@ def stages(args: argparse.Namespace) -> dict[str, scenes.Stage]:
     return chosen
 
 
-def prepare(args: argparse.Namespace) -> tuple[scenes.Scenes, scenes.Scenes]:
-    chosen_stages, given = stages(args), read_corpus(args.valid) if args.valid else None
+def prepare(args: argparse.Namespace, run: Run) -> tuple[scenes.Scenes, scenes.Scenes]:
+    chosen_stages, given = stages(args), run.valid_corpus()
     negatives, noise = args.negatives or [], args.noise or []
-    train, valid = keywords.load(flags.corpus(args), given, negatives, noise, args.keywords, args.cache)
+    train, valid = keywords.load(run.corpus(), given, negatives, noise, args.keywords, args.cache)
     if not args.negatives:
-        warn_of_data("no --negatives: the model hears little other speech, so expect false alarms in conversation")
+        run.warn("no --negatives: the model hears little other speech, so expect false alarms in conversation")
     if not train.noise:
-        warn_of_data("no --noise: the model hears only hiss, so expect misses and false alarms in real noise")
+        run.warn("no --noise: the model hears only hiss, so expect misses and false alarms in real noise")
     hours = sum(int(clips.lengths.sum()) for clips in valid.speech) / keywords.RATE / 3600
     wanted_hours = min(2 / args.false_alarms, 3 * hours)  # each recording in up to three scenes
     n_batches = args.valid_batches or max(math.ceil(wanted_hours / SCENE_HOURS / args.batch_size), 8)
     heard_hours = min(hours, n_batches * args.batch_size * SCENE_HOURS)
     if args.false_alarms * heard_hours < 1:
-        warn_of_data(
+        run.warn(
             f"{60 * heard_hours:.1f} minutes of held-out speech are too little to calibrate {args.false_alarms:g} "
             "false alarms an hour; expect more, or add --negatives"
         )
     rooms = keywords.measured_rooms(args.rooms) if args.rooms else []
     shape, array = (args.epoch_batches, args.batch_size, args.states), (args.single_rate, args.mics, args.mic_spacing)
-    train_set = scenes.Scenes(train, *shape, chosen_stages, *array, rooms, device=flags.data_device(args))
+    train_set = scenes.Scenes(train, *shape, chosen_stages, *array, rooms, device=run.data_device)
     return train_set, replace(train_set, sounds=valid, n_batches=n_batches, training=False)
 
 
@@ -127,23 +127,21 @@ def validate(trainer: Trainer, model: DFSMN, valid_set: scenes.Scenes, args: arg
 @clean_exit()
 def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
-    init = checkpoint.load(args.init, "kws") if args.init else None
-    train_set, valid_set = prepare(args)
+    run = Run(args)
+    train_set, valid_set = prepare(args, run)
     classes = ["filler", *(f"{word} {n + 1}/{args.states}" for word in args.keywords for n in range(args.states))]
     fixed = dict(n_features=scenes.SPLICE * scenes.FEATURES.n_mels, n_classes=len(classes))
-    sizes = flags.sizes(args, DFSMN, PRESETS, init and init["config"]["model"], **fixed)
+    sizes = run.sizes(DFSMN, PRESETS, **fixed)
     config = dict[str, Any](model=sizes, features=asdict(scenes.FEATURES), keywords=args.keywords, n_states=args.states)
     config["data"] = dict(train=train_set.sounds.fingerprint(), valid=valid_set.sounds.fingerprint())
     config["data"]["measured_rooms"] = len(train_set.measured)
     model = DFSMN(**sizes)
     sample = torch.cat([train_set.batch(0, 0, 0.5, np.random.default_rng(seed))[0].flatten(0, 2) for seed in range(4)])
     model.mean[:], model.std[:] = sample.mean(0), sample.std(0).clamp(min=0.1)
-    if args.compile:
-        flags.compile_parts(model.units)
+    run.compile(model.units)
 
     rows = {"decision.weight": classes, "decision.bias": classes}
-    optimizer, schedule = flags.optimization(args, model)
-    trainer = Trainer(model, optimizer, schedule, config=config, rows=rows, init=init, **flags.trainer_options(args))
+    trainer = run.trainer(model, run.optimizer(model), run.schedule(), config=config, rows=rows)
     if trainer.validation_due:
         trainer.checkpoint(validate(trainer, model, valid_set, args))
     for _epoch in trainer.epochs():
@@ -156,7 +154,7 @@ def main(argv: list[str] | None = None) -> None:
             trainer.log(loss=loss)
             if trainer.validation_due:
                 trainer.checkpoint(validate(trainer, model, valid_set, args))
-    trainer.say(flags.how_to_use("spot", args, valid_set.sounds.keywords[0].utterances[0].path))
+    trainer.say(run.how_to_use("spot", valid_set.sounds.keywords[0].utterances[0].path))
 
 
 if __name__ == "__main__":

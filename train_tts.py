@@ -6,15 +6,16 @@ from typing import Any
 
 import torch
 
-from minispeech import audio, checkpoint, flags, text
+from minispeech import audio, flags, text
 from minispeech.data import sentences
 from minispeech.data.clips import Clips, hold_out
-from minispeech.data.corpus import Corpus, read_corpus
+from minispeech.data.corpus import Corpus
 from minispeech.data.sentences import SentenceBatches
 from minispeech.errors import InputError, clean_exit
 from minispeech.features import MELS, MelSettings, griffin_lim
 from minispeech.models import diffspeech, tacotron
 from minispeech.pictures import save_picture
+from minispeech.script import Run
 from minispeech.synthesize import MODELS
 from minispeech.trainer import Trainer
 
@@ -58,38 +59,46 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     return flags.parse(parser, argv, "tts", RECIPES)
 
 
-def split(args: argparse.Namespace, corpus: Corpus, settings: MelSettings, phonemes: bool) -> tuple[Clips, Clips]:
+def split(
+    args: argparse.Namespace, run: Run, corpus: Corpus, settings: MelSettings, phonemes: bool
+) -> tuple[Clips, Clips]:
     clips = sentences.load(corpus, settings, phonemes, args.cache)
-    if args.valid:
-        train, valid = clips.trainable(), sentences.load(read_corpus(args.valid), settings, phonemes, args.cache)
+    valid_corpus = run.valid_corpus()
+    if valid_corpus:
+        train, valid = clips.trainable(), sentences.load(valid_corpus, settings, phonemes, args.cache)
     elif len(clips.groups(lambda u: u.text)) > 20:  # by sentence, so that no voice has trained on a validation text
         train, valid = hold_out(clips, 0.02, lambda u: u.text, at_least=5, at_most=200)
     else:
         train, valid = hold_out(clips, 0.02, at_most=200)
     speakers = train.groups(lambda u: u.speaker)
     if not (valid := valid.where(lambda u: u.speaker in speakers)):
-        raise InputError(f"{args.valid or args.data}: no validation speaker is in training: {list(speakers)[:10]}")
+        raise InputError(
+            f"{(valid_corpus or corpus).root}: no validation speaker is in training: {list(speakers)[:10]}"
+        )
     return train, valid
 
 
-def prepare(args: argparse.Namespace, inherited: dict[str, Any]) -> tuple[Clips, Clips, dict[str, Any]]:
+def prepare(args: argparse.Namespace, run: Run) -> tuple[Clips, Clips, dict[str, Any]]:
     """The training and validation clips, and everything that a checkpoint must know about them."""
-    corpus = flags.corpus(args)
+    corpus = run.corpus()
+    inherited = run.inherited
     dumped = "Tacotron dump" in corpus.layouts
     if dumped and args.model == "diffspeech":
-        raise InputError(f"{args.data}: a dump of mels has no pitch; give DiffSpeech the audio")
+        raise InputError(f"{corpus.root}: a dump of mels has no pitch; give DiffSpeech the audio")
     if inherited.get("architecture", args.model) != args.model:
-        raise InputError(f"{args.init}: a {inherited['architecture']} model; add --model {inherited['architecture']}")
-    settings = MelSettings(**inherited["features"]) if inherited else MELS["ttslearn" if dumped else args.features]
+        source = (args.resume or args.out) if run.resuming else args.init
+        raise InputError(f"{source}: a {inherited['architecture']} model; add --model {inherited['architecture']}")
+    wanted = MELS["ttslearn" if dumped else args.features]
+    settings = MelSettings(**run.inherit("features", asdict(wanted), flag="--features"))
     phonemes = args.phonemes or dumped or inherited.get("phonemes", False)
-    train, valid = split(args, corpus, settings, phonemes)
+    train, valid = split(args, run, corpus, settings, phonemes)
     speakers = sorted(train.groups(lambda u: u.speaker))
     symbols = text.symbol_table((u.text for u in (train + valid).utterances), phonemes, inherited.get("symbols", ()))
     presets = tacotron.PRESETS if args.model == "tacotron" else diffspeech.PRESETS
     fixed = dict(n_symbols=len(symbols), n_speakers=len(speakers), n_mels=settings.n_mels)
     config = dict(
         architecture=args.model,
-        model=flags.sizes(args, MODELS[args.model], presets, inherited.get("model"), **fixed),
+        model=run.sizes(MODELS[args.model], presets, **fixed),
         features=asdict(settings),
         phonemes=phonemes,
         symbols=symbols,
@@ -124,18 +133,17 @@ def validate(trainer: Trainer, model: Any, valid_set: SentenceBatches, settings:
 @clean_exit()
 def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
-    init = checkpoint.load(args.init, "tts") if args.init else None
-    train, valid, config = prepare(args, init["config"] if init else {})
+    run = Run(args)
+    train, valid, config = prepare(args, run)
     settings, two_stages = MelSettings(**config["features"]), args.model == "diffspeech"
     model = MODELS[args.model](**config["model"])
     model.load_state_dict(sentences.statistics(train), strict=False)
-    if args.compile:
-        layers = tacotron.ConvLayer, diffspeech.Block, diffspeech.GatedLayer
-        flags.compile_parts(module for module in model.modules() if isinstance(module, layers))
+    layers = tacotron.ConvLayer, diffspeech.Block, diffspeech.GatedLayer
+    run.compile(module for module in model.modules() if isinstance(module, layers))
     tables, r = (config["symbols"], config["speakers"], config["phonemes"]), config["model"].get("r", 1)
     train_set, valid_set = (SentenceBatches(part, *tables, args.batch_frames, r, two_stages) for part in (train, valid))
 
-    optimizer, decay = flags.optimization(args, model)
+    decay = run.schedule()
     boundary = 1 - args.diffusion_share if two_stages else 1.0
 
     def schedule(step: int, spent: float) -> float:  # each stage has a decay of its own
@@ -143,7 +151,7 @@ def main(argv: list[str] | None = None) -> None:
 
     named = {"symbols": config["symbols"], "aligner.table": config["symbols"], "speakers": config["speakers"]}
     rows = {f"{'auxiliary.' * two_stages}{table}.weight": names for table, names in named.items()}
-    trainer = Trainer(model, optimizer, schedule, config=config, rows=rows, init=init, **flags.trainer_options(args))
+    trainer = run.trainer(model, run.optimizer(model), schedule, config=config, rows=rows)
     if trainer.validation_due:
         trainer.checkpoint(validate(trainer, model, valid_set, settings))
     for _epoch in trainer.epochs():
@@ -158,7 +166,7 @@ def main(argv: list[str] | None = None) -> None:
             if trainer.validation_due:
                 trainer.checkpoint(validate(trainer, model, valid_set, settings))
     speaker = ["--speaker", config["speakers"][0]] if len(config["speakers"]) > 1 else []
-    trainer.say(flags.how_to_use("synthesize", args, "--text", valid.utterances[0].text, *speaker, "--out", "speech"))
+    trainer.say(run.how_to_use("synthesize", "--text", valid.utterances[0].text, *speaker, "--out", "speech"))
 
 
 if __name__ == "__main__":

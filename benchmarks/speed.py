@@ -23,7 +23,7 @@ import torch
 
 from benchmarks import plain, steps
 from benchmarks.steps import seconds
-from minispeech import audio, flags
+from minispeech import audio, flags, machine
 from minispeech.checkpoint import read_log
 from minispeech.data import cache, demo
 from minispeech.data.corpus import read_corpus
@@ -186,7 +186,7 @@ def main() -> None:
     parser.add_argument("--runs", type=Path, nargs="+", help="only give these runs' share outside the model")
     parser.add_argument("--profile", action="store_true", help="only give where each step's time goes on the CPU")
     args = parser.parse_args()
-    flags.keep_freed_memory()
+    machine.keep_freed_memory()
     if args.profile:
         return print_profiles()
     for run in args.runs or []:

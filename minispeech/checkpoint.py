@@ -9,9 +9,9 @@ import os
 import sys
 import warnings
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,7 @@ from tqdm import tqdm
 __all__ = ["FORMAT", "CheckpointError", "load", "transfer"]
 
 FORMAT = 1
+Model = TypeVar("Model", bound=nn.Module)
 
 
 class CheckpointError(ValueError):
@@ -68,6 +69,76 @@ def load(path: str | Path, task: str | None = None) -> dict[str, Any]:
     return check(read(path), path, task)
 
 
+@contextlib.contextmanager
+def opening(path: str | Path) -> Iterator[None]:
+    """Wraps code that reads a checkpoint's config, so that a missing or unknown setting is one line with its file."""
+    remedy = "give the checkpoint as training wrote it, or upgrade minispeech"
+    try:
+        yield
+    except KeyError as error:
+        raise CheckpointError(f"{path}: {error} is missing or unknown; {remedy}") from None
+    except (TypeError, ValueError, RuntimeError, ArithmeticError, AttributeError, IndexError, AssertionError) as error:
+        if str(path) in str(error):  # it is one of ours already
+            raise
+        cause = " ".join(str(error).split())[:200]
+        raise CheckpointError(f"{path}: has a setting that cannot be used ({cause}); {remedy}") from None
+
+
+def build_model(kind: Callable[..., Model], state: Mapping[str, Any], path: str | Path, prefix: str = "") -> Model:
+    """The model of checkpoint `state`, on the CPU and in evaluation mode. Its tensors' names start with `prefix`."""
+    with opening(path):
+        model = kind(**state["config"]["model"])
+        tensors = {
+            name.removeprefix(prefix): value for name, value in state["model"].items() if name.startswith(prefix)
+        }
+    load_weights(model, tensors, path)
+    return model.eval()
+
+
+def load_weights(model: nn.Module, tensors: Mapping[str, Any], path: str | Path) -> None:
+    """`load_state_dict`, with one line for tensors that are missing, unknown or of another shape."""
+    try:
+        model.load_state_dict(tensors)
+    except RuntimeError as error:
+        cause = " ".join(str(error).split("\n")[1:2]).strip(" .\t")[:200]
+        raise CheckpointError(f"{path}: does not fit its model ({cause}); give a whole checkpoint") from None
+
+
+def numbered(folder: Path) -> dict[int, Path]:
+    """The folder's `step-N.pt` by step, oldest first."""
+    found = {int(path.stem[5:]): path for path in folder.glob("step-*.pt") if path.stem[5:].isdecimal()}
+    return dict(sorted(found.items()))
+
+
+def newest(folder: Path, quiet: bool = False) -> dict[str, Any] | None:
+    """The newest checkpoint that can be read, or None in a new folder."""
+    paths = [folder / "last.pt", *reversed(numbered(folder).values()), folder / "best.pt"]
+    paths = [path for path in paths if path.exists()]
+    for path in paths:
+        try:
+            return load(path)
+        except DamagedError:
+            if not quiet:
+                say(f"warning: {path} is damaged; trying the checkpoint before it")
+    if paths:
+        raise CheckpointError(f"{folder}: every checkpoint is damaged; restore one or choose another folder")
+    return None
+
+
+def check_resumable(state: Mapping[str, Any], where: str | Path, task: str) -> None:
+    if not {"optimizer", "trainer"} <= state.keys():
+        raise CheckpointError(f"{where}: holds weights but no training state; start from it with --init")
+    if state["task"] != task:
+        raise CheckpointError(f"{where}: holds a {state['task']} run; train in another folder")
+
+
+def cannot_resume(where: str | Path, changes: Sequence[str]) -> CheckpointError:
+    return CheckpointError(
+        f"{where}: cannot resume, because {'; '.join(changes[:6])}. "
+        "Undo the change, or train in another folder (--init starts from these weights)"
+    )
+
+
 def write_atomically(path: Path, data: bytes | memoryview) -> None:
     """`path` holds its old bytes or all of the new ones, whenever the process dies."""
     partial = path.with_name(".partial")
@@ -107,9 +178,17 @@ def transfer(model: nn.Module, source: Mapping[str, Any], rows: Mapping[str, Seq
 
 
 def differences(old: Any, new: Any, name: str = "") -> list[str]:
-    if isinstance(old, dict) and isinstance(new, dict):
-        return [line for key in old | new for line in differences(old.get(key), new.get(key), f"{name}.{key}")]
-    return [] if old == new else [f"{name[1:]} was {old!r}, is now {new!r}"]
+    """What differs between two configs. A setting that the old one lacks is newer than it, and so no change.
+
+    That does not hold under "data", where a new entry that is not empty is new audio.
+    """
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return [] if old == new else [f"{name} was {old!r}, is now {new!r}"]
+    keys = list(old)
+    if name == "data":
+        keys += [key for key in new if key not in old and new[key]]
+    prefix = f"{name}." if name else ""
+    return [line for key in keys for line in differences(old.get(key), new.get(key), f"{prefix}{key}")]
 
 
 def lock(path: Path, wait: bool = False) -> IO[bytes]:
@@ -157,23 +236,6 @@ class RunFolder:
         except BlockingIOError:
             raise CheckpointError(f"{path}: another run is using this folder; stop it or choose another") from None
 
-    def numbered(self) -> dict[int, Path]:
-        found = {int(path.stem[5:]): path for path in self.path.glob("step-*.pt") if path.stem[5:].isdecimal()}
-        return dict(sorted(found.items()))
-
-    def newest(self) -> dict[str, Any] | None:
-        """The newest checkpoint that can be read, or None in a new folder."""
-        paths = [self.path / "last.pt", *reversed(self.numbered().values()), self.path / "best.pt"]
-        paths = [path for path in paths if path.exists()]
-        for path in paths:
-            try:
-                return load(path)
-            except DamagedError:
-                say(f"warning: {path} is damaged; trying the checkpoint before it")
-        if paths:
-            raise CheckpointError(f"{self.path}: every checkpoint is damaged; restore one or choose another folder")
-        return None
-
     def best_scores(self) -> dict[str, Any]:
         try:
             return dict(load(self.path / "best.pt").get("scores", {}))
@@ -182,7 +244,7 @@ class RunFolder:
 
     def rewind(self, step: int) -> None:
         """Make the folder tell one story, up to `step`. Later checkpoints move to `superseded/`."""
-        for path in (path for number, path in self.numbered().items() if number > step):
+        for path in (path for number, path in numbered(self.path).items() if number > step):
             (self.path / "superseded").mkdir(exist_ok=True)
             path.replace(self.path / "superseded" / path.name)
         rows = [json.dumps(row) + "\n" for row in read_log(self.path) if step and row["step"] <= step]
@@ -195,7 +257,7 @@ class RunFolder:
         # `best.pt` goes first: a run killed in between repeats this validation and writes the same file.
         for name in ["best.pt"] * best + ["last.pt"] + [f"step-{state['step']:08d}.pt"] * (self.keep > 0):
             write_atomically(self.path / name, data.getbuffer())
-        for path in list(reversed(self.numbered().values()))[self.keep :]:
+        for path in list(reversed(numbered(self.path).values()))[self.keep :]:
             if path.resolve() != self.protected:
                 path.unlink()
 

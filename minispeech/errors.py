@@ -8,7 +8,7 @@ from types import ModuleType
 
 from .checkpoint import CheckpointError, say
 
-__all__ = ["InputError"]
+__all__ = ["InputError", "clean_exit"]
 
 EXTRAS = {"plots": "matplotlib", "tensorboard": "tensorboard", "onnx": "onnx onnxscript onnxruntime"}
 
@@ -47,7 +47,7 @@ def describe(error: Exception) -> str:
 
 @contextlib.contextmanager
 def clean_exit() -> Iterator[None]:
-    """Decorates a `main`: bad input exits 2."""
+    """Decorates a `main`, as `@clean_exit()`: bad input prints one line and exits 2, with no traceback."""
     try:
         yield
     except (InputError, CheckpointError, OSError) as error:

@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
+__all__ = ["save_picture"]
+
 WIDTH, HEIGHT = 900, 160  # of a panel, in pixels
 RAMP = np.array([(8, 6, 40), (85, 30, 125), (200, 65, 95), (250, 150, 55), (252, 250, 195)])  # dark to bright
 

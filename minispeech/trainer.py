@@ -41,6 +41,7 @@ from tqdm import tqdm
 
 from . import checkpoint as files
 from .checkpoint import CheckpointError
+from .training.ranks import pick_device
 
 __all__ = ["BatchSource", "Trainer"]
 
@@ -134,12 +135,6 @@ class _Budget:
             usable_s = 60 * self.limits["minutes"] - reserve_s - self.setup_s
             shares.append((self.elapsed_s - self.setup_s) / usable_s if usable_s > 0 else 1.0)
         return min(max(shares, default=0.0), 1.0)
-
-
-def pick_device(name: str = "auto") -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    return torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if name == "cuda" else name)
 
 
 def _summary(values: Mapping[str, Any]) -> str:
@@ -531,7 +526,7 @@ class Trainer:
                 if resume or (self._validate_only and (not init or (self.out / "last.pt").exists())):
                     found[0] = files.load(resume or self.out / "last.pt")
                 elif self._folder:
-                    found[0] = self._folder.newest()
+                    found[0] = files.newest(self.out)
                 self._refuse_changes(found[0], resume or self.out)
             except CheckpointError as error:
                 found[0] = error
@@ -555,23 +550,17 @@ class Trainer:
     def _refuse_changes(self, state: dict[str, Any] | None, where: str | Path) -> None:
         if state is None:
             return
-        if not {"optimizer", "trainer"} <= state.keys():
-            raise CheckpointError(f"{where}: holds weights but no training state; start from it with --init")
-        if state["task"] != self._header["task"]:
-            raise CheckpointError(f"{where}: holds a {state['task']} run; train in another folder")
+        files.check_resumable(state, where, self._header["task"])
         old = dict(state["config"], optimizer=state["trainer"]["optimizer"])
         new = dict(self._header["config"], optimizer=type(self.optimizer).__name__)
         if self._validate_only:  # other data may be scored
             old, new = ({k: v for k, v in side.items() if k not in ("data", "optimizer")} for side in (old, new))
         if changes := files.differences(old, new):
-            raise CheckpointError(
-                f"{where}: cannot resume, because {'; '.join(changes[:6])}. "
-                "Undo the change, or train in another folder (--init starts from these weights)"
-            )
+            raise files.cannot_resume(where, changes)
 
     def _restore(self, state: dict[str, Any]) -> None:
         saved = state["trainer"]
-        self.model.load_state_dict(state["model"])
+        files.load_weights(self.model, state["model"], self.out)
         if not self._validate_only:  # the moments come from the file; rate, momentum and decay from this command
             self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state["optimizer"]["state"]})
         self.steps_done = state["step"]

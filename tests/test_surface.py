@@ -16,11 +16,11 @@ from minispeech.trainer import Trainer
 
 # A module imports only from its own layer and those before it.
 LAYERS = [
-    "__init__ checkpoint errors",
+    "__init__ checkpoint errors training",
     "audio endpoints features text metrics models optim pictures",
     "data",
     "trainer upstream encode separate synthesize spot export plot",
-    "flags cli __main__",
+    "arguments recipes machine flags script cli __main__",
 ]
 
 

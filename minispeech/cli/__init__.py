@@ -3,6 +3,7 @@
 import argparse
 
 from .. import __version__
+from ..arguments import Parser
 from ..errors import clean_exit
 from . import evaluate, export, plot
 from .tasks import TASKS
@@ -10,7 +11,7 @@ from .tasks import TASKS
 
 def parser() -> argparse.ArgumentParser:
     """A command is a module of this package: its docstring is the summary, and it has `add_flags` and `run`."""
-    top = argparse.ArgumentParser("minispeech", description=__doc__)
+    top = Parser("minispeech", description=__doc__)
     top.add_argument("--version", action="version", version=__version__)
     commands = top.add_subparsers(required=True, metavar="COMMAND")
     for module in (*TASKS.values(), evaluate, plot, export):

@@ -12,6 +12,8 @@ import numpy as np
 from ..errors import InputError
 from .corpus import Utterance
 
+__all__ = ["Clips", "hold_out"]
+
 
 @functools.lru_cache(maxsize=32)
 def _mapped(path: Path, width: int) -> np.ndarray:

@@ -14,6 +14,8 @@ from .cache import cached, read_dump, read_sound
 from .clips import Clips, voice
 from .corpus import Corpus, Utterance
 
+__all__ = ["FEATURES", "MIN_FRAMES", "Crops", "load"]
+
 RATE, FRAMES_PER_SECOND, MIN_FRAMES = 16000, 100, 40
 FEATURES = {  # checkpoints hold these names, so their meanings must never change
     "normalised": MelSettings(RATE, 512, 400, 160, n_mels=40, low_hz=50, floor=1e-12),

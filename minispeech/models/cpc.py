@@ -25,7 +25,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-__all__ = ["PRESETS", "CPCLoss", "Encoder", "Quantizer"]
+__all__ = ["PRESETS", "CPCLoss", "Encoder", "Quantizer", "perplexity"]
 
 PRESETS: dict[str, dict[str, Any]] = {
     "small": dict(channels=192, layers=3, z_dim=32, c_dim=96, decay=0.98, spherical=True, warp=0.1, gain=0.4),

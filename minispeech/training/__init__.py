@@ -1,0 +1,1 @@
+"""The parts of the Trainer. None is public, and none knows anything of speech."""

@@ -1,0 +1,80 @@
+"""What the scripts' flags turn into."""
+
+import json
+
+import pytest
+import torch
+from conftest import same_weights, train
+
+import train_cpc
+from minispeech import checkpoint
+from minispeech.models import cpc
+
+
+def refused(capsys, *arguments):
+    with pytest.raises(SystemExit) as stop:
+        train(*arguments)
+    assert stop.value.code == 2
+    return capsys.readouterr().err
+
+
+def test_a_repeated_flag_keeps_the_last_and_says_so(capsys):
+    args = train_cpc.parse("--data a --data b c --lr 1 --lr 2 --seed 1 --seed 1 --set layers=1 --set gain=0".split())
+    assert [path.name for path in args.data] == ["b", "c"] and args.lr == 2 and len(args.set) == 2
+    first, second = capsys.readouterr().err.splitlines()
+    assert "only the last is used; to use several, write --data A B" in first and "--lr" in second
+
+
+@pytest.mark.parametrize("recorded", [True, False], ids=["this version", "0.1.0"])
+def test_a_run_keeps_its_recipe_and_sizes_when_the_preset_changes(recorded, corpus, tmp_path, monkeypatch, capsys):
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    train("cpc", corpus, whole, "--steps", 2, "--save-every", 1)
+    state = checkpoint.load(whole / "step-00000001.pt")
+    if not recorded:
+        del state["config"]["recipe"]
+    broken.mkdir()
+    torch.save(state, broken / "last.pt")
+    changed = dict(optimizer="sgd", lr=0.5, features="upstream", predict_steps=2, clip_value=1e-9)
+    monkeypatch.setitem(train_cpc.RECIPES, "small", train_cpc.RECIPES["small"] | changed)
+    monkeypatch.setitem(cpc.PRESETS, "small", {})
+    train("cpc", corpus, broken, "--steps", 2)
+    assert same_weights(whole / "last.pt", broken / "last.pt")
+    assert "--preset was small, is now paper" in refused(capsys, "cpc", corpus, broken, "--preset", "paper")
+    assert "model.gain was 0.4, is now 0" in refused(capsys, "cpc", corpus, broken, "--set", "gain=0")
+    assert "features was 'normalised'" in refused(capsys, "cpc", corpus, broken, "--features", "upstream")
+
+
+def test_an_unrecorded_preset_is_read_from_the_run_folder(trained, tmp_path):
+    state = checkpoint.load(trained("cpc"))
+    del state["config"]["recipe"]
+    torch.save(state, tmp_path / "last.pt")
+    (tmp_path / "config.json").write_text(json.dumps({"flags": {"preset": "paper"}}))
+    args = train_cpc.parse(["--out", str(tmp_path)])
+    assert (args.preset, args.lr, args.optimizer) == ("paper", 4e-4, "adam")
+
+
+def test_flags_that_init_or_a_resumed_run_overrule_are_named(trained, corpus, tmp_path, capsys):
+    flags = ["--init", trained("cpc"), "--features", "upstream", "--steps", 1]
+    train("cpc", corpus, tmp_path, *flags)
+    assert "--features is not used" in capsys.readouterr().err
+    assert checkpoint.load(tmp_path / "last.pt")["config"]["features"] == "normalised"
+    train("cpc", corpus, tmp_path, *flags, "--steps", 2)
+    assert "--init is not used" in capsys.readouterr().err and checkpoint.load(tmp_path / "last.pt")["step"] == 2
+
+
+@pytest.mark.parametrize("damage", ["setting", "value", "tensor", "shape", "config"])
+def test_a_checkpoint_that_makes_no_model_gets_one_line(damage, trained):
+    state = checkpoint.load(trained("cpc"))
+    assert not checkpoint.build_model(cpc.Encoder, state, "a.pt", "encoder.").training
+    if damage == "setting":
+        state["config"]["model"]["mine"] = 1
+    elif damage == "value":
+        state["config"]["model"]["channels"] = "many"
+    elif damage == "tensor":
+        del state["model"]["encoder.conv.weight"]
+    elif damage == "shape":
+        state["model"]["encoder.conv.weight"] = torch.ones(1)
+    else:
+        del state["config"]["model"]
+    with pytest.raises(checkpoint.CheckpointError, match=r"^a\.pt: [^\n]+$"):
+        checkpoint.build_model(cpc.Encoder, state, "a.pt", "encoder.")
