@@ -46,7 +46,7 @@ class UnitEncoder:
         self, waves: Iterable[np.ndarray], rate: int, *, context: bool = False, unquantized: bool = False
     ) -> Encoding:
         """Encode a recording that arrives in blocks. Only its mels and the result are ever held whole."""
-        mono = (audio.mono(audio.as_wave(wave, rate)) for wave in waves)
+        mono = audio.mono_stream(audio.as_wave(wave, rate) for wave in waves)
         blocks = crops.features(audio.resampled(mono, rate, crops.RATE), self._kind)[::-1]
         model = self._model
         units, contexts, inputs, state = list[np.ndarray](), [], [], None

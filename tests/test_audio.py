@@ -1,3 +1,7 @@
+import io
+import struct
+from pathlib import Path
+
 import numpy as np
 import pytest
 import scipy.signal
@@ -66,7 +70,7 @@ def test_floats_over_full_scale_survive(tmp_path):
     np.testing.assert_array_equal(audio.read(tmp_path / "loud.wav")[0], 100 * tones(8000, [440]))
 
 
-@pytest.mark.parametrize("kind", ["WAV", "FLAC", "OGG", "MP3", "AIFF", "NIST"])
+@pytest.mark.parametrize("kind", ["WAV", "FLAC", "OGG", "MP3", "AIFF", "NIST", "W64", "RF64", "AU"])
 def test_truncated_files_are_named(tmp_path, kind):
     path = tmp_path / "cut.wav"
     sf.write(path, np.random.default_rng(0).uniform(-0.3, 0.3, 48000), 16000, format=kind)
@@ -116,3 +120,140 @@ def test_a_stream_that_fails_changes_no_file(tmp_path):
         with pytest.raises(InputError, match=cause):
             audio.write_stream(tmp_path / name, [np.zeros(9), np.full(9, np.nan)], rate)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["before"]
+
+
+def encoded(wave, kind, rate=16000, **options):
+    data = io.BytesIO()
+    sf.write(data, wave, rate, format=kind, **options)
+    return data.getvalue()
+
+
+ID3_TAG = b"ID3\x03\0\0\0\x04\0\0" + bytes(2**16)
+
+
+@pytest.mark.parametrize(
+    "mode, rate, channels",
+    [("VARIABLE", 44100, 1), ("CONSTANT", 48000, 2), ("VARIABLE", 24000, 2), ("AVERAGE", 8000, 1)],
+)
+@pytest.mark.parametrize("before, after", [(b"", b""), (ID3_TAG, b"TAG" + bytes(125))], ids=["bare", "tagged"])
+def test_an_mp3_is_read_whole_with_or_without_its_length_frame(
+    tmp_path, monkeypatch, mode, rate, channels, before, after
+):
+    monkeypatch.setattr(audio.reading, "BLOCK_SAMPLES", 10_000)
+    wave = np.r_[np.random.default_rng(0).uniform(-0.5, 0.5, 8000), tones(rate, [440], 2)]  # its first frames are big
+    data = encoded(np.tile(wave[:, None], channels), "MP3", rate, bitrate_mode=mode, compression_level=0.5)
+    (path := tmp_path / "a.mp3").write_bytes(before + data + after)
+    expected = sf.read(path, always_2d=True)[0].mean(1)
+    np.testing.assert_allclose(audio.read(path)[0], expected, atol=1e-5)
+
+    bare = data[data.index(data[:2], 4) :]
+    path.write_bytes(before + bare + after)
+    whole, delay = audio.read(path)[0], 1105  # the codec's, which only the length frame tells
+    np.testing.assert_allclose(whole[delay : delay + len(wave)], expected, atol=1e-5)
+    for start_s in (0.1, 1.8):
+        span = audio.read(path, start_s=start_s, end_s=start_s + 0.1)[0]
+        np.testing.assert_allclose(span, whole[round(start_s * rate) :][: rate // 10], atol=1e-5)
+    with pytest.raises(InputError, match="give times in seconds"):
+        audio.read_span(path, rate, 5, 6)
+    path.write_bytes(bare[:-300])  # a recording of a broadcast stops anywhere
+    assert len(audio.read(path)[0]) > len(wave) - 10_000
+
+
+@pytest.mark.parametrize("kind", ["WAV", "AIFF", "OGG", "MP3"])
+def test_joined_files_are_refused(tmp_path, kind):
+    rng = np.random.default_rng(0)
+    (tmp_path / "a.wav").write_bytes(b"".join(encoded(rng.uniform(-0.5, 0.5, 32000), kind) for _ in range(2)))
+    with pytest.raises(InputError, match="a.wav: (several recordings|cannot be decoded)"):
+        audio.read(tmp_path / "a.wav")
+
+
+@pytest.mark.parametrize("claimed", [0, 4000])
+def test_a_wav_header_that_was_never_finished_is_refused(tmp_path, claimed):
+    data = bytearray(encoded(np.r_[np.zeros(3000), tones(16000, [440])], "WAV"))
+    data[4:8], data[40:44] = struct.pack("<I", 36 + claimed), struct.pack("<I", claimed)
+    (tmp_path / "a.wav").write_bytes(data)
+    with pytest.raises(InputError, match="a.wav: holds more audio than its header says"):
+        audio.read(tmp_path / "a.wav")
+
+
+@pytest.mark.parametrize("tail", [b"iXML" + struct.pack("<I", 5000) + b"x" * 5000, bytes(4096), b"TAG" + b"x" * 125])
+def test_tags_and_padding_may_follow_a_wavs_samples(tmp_path, tail):
+    (tmp_path / "a.wav").write_bytes(encoded(tones(16000, [440]), "WAV") + tail)
+    assert len(audio.read(tmp_path / "a.wav")[0]) == 8000
+
+
+def test_a_flac_written_to_a_pipe_is_read_whole(tmp_path):
+    data = bytearray(encoded(tones(16000, [440]), "FLAC"))
+    data[22:26] = bytes(4)  # its count of samples
+    (tmp_path / "a.flac").write_bytes(data)
+    np.testing.assert_allclose(audio.read(tmp_path / "a.flac")[0], tones(16000, [440]), atol=1e-4)
+
+
+def test_a_file_that_may_not_be_read_is_called_that(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise PermissionError(13, "Permission denied")
+
+    audio.write(tmp_path / "a.wav", np.zeros(9), 8000)
+    monkeypatch.setattr(Path, "open", refuse)  # chmod would not stop root
+    with pytest.raises(InputError, match=r"a.wav: cannot be read \(Permission denied\)"):
+        audio.read(tmp_path / "a.wav")
+
+
+def test_channels_in_opposite_phase_do_not_cancel(tmp_path):
+    wave, other = tones(8000, [440]), tones(8000, [700])
+    for channels, expected in (
+        ([wave, -wave], wave),
+        ([wave / 2, -wave], 0.75 * wave),
+        ([wave, other], (wave + other) / 2),
+        ([0 * wave, wave], wave / 2),
+    ):
+        audio.write(tmp_path / "a.wav", np.stack(channels, 1), 8000)
+        np.testing.assert_allclose(audio.read(tmp_path / "a.wav")[0], expected, atol=1e-4)
+    chunks = np.array_split(np.c_[wave, other], 1000)  # of four samples, many of them opposed
+    np.testing.assert_allclose(np.concatenate(list(audio.mono_stream(chunks))), (wave + other) / 2, atol=1e-6)
+
+
+def test_a_span_must_lie_in_its_recording(tmp_path, capsys):
+    audio.write(path := tmp_path / "a.wav", tones(8000, [440], 2), 8000)
+    assert len(audio.read_span(path, 8000, 1.5, 2.01)) == 4000 and not capsys.readouterr().err
+    assert len(audio.read_span(path, 8000, 1.5, 3)) == 4000 and "cut short" in capsys.readouterr().err
+    for start_s, end_s in ((0, 1500), (3, 4), (1e305, None), (0, 1e305), (-1, 1), (np.nan, 1)):
+        with pytest.raises(InputError, match="a.wav: .*seconds"):
+            list(audio.blocks(path, start_s, end_s))
+    assert [len(audio.read(path, start_s=start_s, end_s=1e305)[0]) for start_s in (1, 1e305)] == [8000, 0]
+
+
+def test_rates_and_levels_have_limits(tmp_path):
+    wave = tones(8000, [440])
+    audio.write(tmp_path / "a.wav", wave, 8000.0)
+    assert np.array_equal(audio.resample(wave, 8e3, np.float32(16e3)), audio.resample(wave, 8000, 16000))
+    assert repr(audio.read(tmp_path / "a.wav", 16e3)[1]) == "16000"
+    for rate in (8000.5, np.nan, np.inf, "8000", None, 767_999):
+        with pytest.raises(InputError, match="a rate of"):
+            audio.resample(wave, rate, 16000)
+    sf.write(tmp_path / "a.wav", 1e30 * wave, 8000, "FLOAT")
+    for call in (lambda: audio.read(tmp_path / "a.wav"), lambda: audio.as_wave(1e300 * wave.astype(float), 8000)):
+        with pytest.raises(InputError, match="samples as large as"):
+            call()
+
+
+class Trickle(io.BytesIO):
+    def read1(self, size):
+        return self.read(min(size, 1001))
+
+
+@pytest.mark.parametrize("subtype", ["PCM_16", "PCM_24", "FLOAT", "no size", "bare"])
+def test_a_pipe_gives_what_the_file_would(subtype):
+    wave = np.c_[tones(44100, [440], 0.1), tones(44100, [700], 0.1)]
+    data = encoded(wave, "WAV", 44100, subtype=subtype if subtype.isupper() else "PCM_16")
+    data = {"no size": data[:40] + bytes(4) + data[44:], "bare": data[44:]}.get(subtype, data + b"LIST" + bytes(2000))
+    blocks, rate = audio.read_pipe(Trickle(data), *((44100, 2) if subtype == "bare" else (16000, 1)))
+    assert rate == 44100
+    np.testing.assert_allclose(np.concatenate(list(blocks)), wave, atol=1e-4)
+
+
+def test_a_pipe_that_cannot_be_read_whole_is_refused():
+    wav = encoded(tones(16000, [440]), "WAV")
+    for data in (encoded(tones(16000, [440]), "FLAC"), wav[:30], wav + wav):
+        with pytest.raises(InputError, match="standard input: .*WAV"):
+            list(audio.read_pipe(Trickle(data), 16000, 1)[0])

@@ -21,7 +21,7 @@ from ..errors import InputError, is_first_rank, say
 from .clips import Clips, Place
 from .corpus import Corpus, Utterance
 
-VERSION = 2  # raise it when the same settings come to give other features
+VERSION = 3  # raise it when the same settings come to give other features
 Compute = Callable[[Utterance], np.ndarray]
 
 
@@ -32,7 +32,7 @@ def default_folder() -> Path:
 
 def read_sound(utterance: Utterance, rate: int, min_seconds: float = 0.1) -> np.ndarray:
     """An utterance's mono wave, or an InputError that says why it is no use for training."""
-    wave, _ = audio.read(utterance.path, rate, start_s=utterance.start_s, end_s=utterance.end_s)
+    wave = audio.read_span(utterance.path, rate, utterance.start_s, utterance.end_s)
     if not len(wave):
         raise InputError(f"{utterance.path}: empty")
     if len(wave) < min_seconds * rate:
