@@ -6,6 +6,7 @@ from setuptools import find_packages, setup
 HERE = Path(__file__).parent
 TASKS = sorted(path.stem.removeprefix("train_") for path in HERE.glob("train_*.py"))
 EXTRAS = {"plots": ["matplotlib>=3.7"], "tensorboard": ["tensorboard"], "onnx": ["onnx", "onnxscript", "onnxruntime"]}
+EXTRAS["text"] = ["phonemizer>=3.6", "espeakng-loader"]  # both bring GPL code, so they stay optional
 CHECKS = ["pytest", "pytest-xdist", "scipy", "librosa", "pyroomacoustics", "ruff", "mypy", "types-tqdm"]
 
 setup(

@@ -10,7 +10,12 @@ from .checkpoint import CheckpointError, say
 
 __all__ = ["InputError", "clean_exit"]
 
-EXTRAS = {"plots": "matplotlib", "tensorboard": "tensorboard", "onnx": "onnx onnxscript onnxruntime"}
+EXTRAS = {
+    "plots": "matplotlib",
+    "tensorboard": "tensorboard",
+    "onnx": "onnx onnxscript onnxruntime",
+    "text": "phonemizer espeakng-loader",
+}
 
 
 class InputError(ValueError):

@@ -1,6 +1,7 @@
 """Text to speech from a checkpoint, and its scores."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from tqdm import tqdm
 
-from . import checkpoint, text
+from . import checkpoint
 from .data import sentences
 from .data.corpus import read_corpus
 from .errors import InputError, warn
@@ -18,18 +20,26 @@ from .features import MelSettings, griffin_lim, pitch
 from .metrics import mel_cepstral_distortion
 from .models.diffspeech import DiffSpeech
 from .models.tacotron import Tacotron2
-from .text import tidy
+from .text import Tokenizer, prose, speakable, tidy
 
 __all__ = ["Synthesizer", "evaluate"]
 
 MODELS: dict[str, Any] = {"tacotron": Tacotron2, "diffspeech": DiffSpeech}
-BATCH_SIZE, PAUSE_S = 16, 0.2
+BATCH_SIZE = 16
+LOCAL_LIMIT = 250  # symbols in one piece, for a model that looks at a few neighbours at a time
+PIECE_PAUSE_S = 0.2  # between the pieces of a text, in `mels`
+# In `stream`, after the end of each of these. A model adds about 0.15 s of its own, and pauses at commas itself.
+PAUSES_S = dict(clause=0.1, sentence=0.35, paragraph=0.85, section=1.85)
+LEVEL_DB = -22  # of the speech in each sentence of `stream`, against full scale
+MAX_PEAK = 0.99
+MAX_VOCODED_S = 30  # a longer mel is vocoded from pause to pause, to bound the memory
 
 
 class Synthesizer:
-    """`Synthesizer("RUN/best.pt")("Some text.")` gives a wave at `.rate`.
+    """`Synthesizer("RUN/best.pt")("Some text.")` gives a wave at `.rate`; `stream` reads a long text aloud.
 
-    `speed`, `semitones` and `sampling_steps` (DDIM steps; 0 for no diffusion) are for DiffSpeech alone.
+    `lexicon` is a file or a dict of words with their pronunciations. `speed`, `semitones` and `sampling_steps` (DDIM
+    steps; 0 for no diffusion) are for DiffSpeech alone.
     """
 
     def __init__(
@@ -41,22 +51,31 @@ class Synthesizer:
         speed: float = 1.0,
         semitones: float = 0.0,
         sampling_steps: int | None = None,
+        lexicon: str | Path | Mapping[str, str] | None = None,
     ) -> None:
-        state = checkpoint.load(path, "tts")
-        config, self._device = state["config"], device
-        self._model = MODELS[config["architecture"]](**config["model"]).to(device).eval()
-        self._model.load_state_dict(state["model"])
-        self._settings, self._phonemes = MelSettings(**config["features"]), config["phonemes"]
-        self._joiner = " " if self._phonemes else ""
-        self._limit, self._seed = config["longest_text"], seed
-        self.symbols: list[str] = config["symbols"]
-        self.speakers: list[str] = config["speakers"]
-        self.rate = self._settings.rate
-        self._controls: dict[str, Any] = dict(speed=speed, semitones=semitones, sampling_steps=sampling_steps)
         if not 0.1 <= speed <= 10 or (sampling_steps or 0) < 0:
             raise InputError(f"speed {speed} must be from 0.1 to 10, and sampling steps at least 0")
+        if isinstance(lexicon, str | Path):
+            lexicon = sentences.read_lexicon(lexicon)
+        state = checkpoint.load(path, "tts")
+        config = state["config"]
+        self._tokenizer = Tokenizer.from_config(config, lexicon=lexicon)
+        with checkpoint.opening(path):
+            self._model = checkpoint.build_model(MODELS[config["architecture"]], state, path)
+            self._settings = MelSettings(**config["features"])
+            self._tokenizer.restore(config)
+            self._limit = _piece_limit(config)
+            self.speakers: list[str] = config["speakers"]
         if isinstance(self._model, Tacotron2) and (speed != 1 or semitones or sampling_steps is not None):
             raise InputError(f"{path}: Tacotron has no speed, pitch or sampling control; train with --model diffspeech")
+
+        self.symbols = self._tokenizer.symbols
+        self.language = self._tokenizer.language
+        self.rate = self._settings.rate
+        self._model.to(device)
+        self._device = device
+        self._seed = seed
+        self._controls: dict[str, Any] = dict(speed=speed, semitones=semitones, sampling_steps=sampling_steps)
 
     def _speaker_id(self, speaker: str | None) -> int:
         if speaker is None and len(self.speakers) == 1:
@@ -67,69 +86,162 @@ class Synthesizer:
         return self.speakers.index(tidy(str(speaker)))
 
     def can_say(self, line: str) -> bool:
-        return text.speakable(set(text.split_symbols(line, self._phonemes)) & set(self.symbols) - set(text.SPECIAL))
+        """Whether the line has anything that this model can speak."""
+        return bool(self._tokenizer.pieces(line, self._limit))
 
     def _pieces(self, line: str) -> list[list[str]]:
-        symbols, known = text.split_symbols(line, self._phonemes), set(self.symbols) - set(text.SPECIAL)
-        if unknown := sorted(set(symbols) - known):
-            listed = " ".join(map(repr, unknown))
-            warn(f"{line[:40]!r}: left out symbols that the model never saw: {listed}; spell them out")
-            symbols = text.split_symbols(self._joiner.join(s for s in symbols if s in known), self._phonemes)
-        if not self.can_say(line):
+        for doubt in self._tokenizer.doubts(line):
+            warn(f"{line[:40]!r}: {doubt}")
+        pieces = self._tokenizer.pieces(line, self._limit)
+        if not pieces:
             raise InputError(f"{line[:40]!r}: nothing to say; write words in the model's symbols")
-        return text.pieces([symbol for symbol in symbols if symbol in known], self._limit)
+        return pieces
 
-    def _generate(self, pieces: list[list[str]], speaker: int) -> list[Tensor]:
-        tokens = [torch.tensor(text.to_tokens(piece, self.symbols)) for piece in pieces]
-        batch = pad_sequence(tokens, True), torch.tensor([len(t) for t in tokens]), torch.full((len(tokens),), speaker)
-        inputs = [part.to(self._device) for part in batch]
+    def _generate(self, pieces: list[list[str]], speaker_id: int) -> list[Tensor]:
+        """A log mel (frames, mels) for each piece, from one batch."""
+        rows = [torch.tensor(self._tokenizer.ids(piece)) for piece in pieces]
+        tokens = pad_sequence(rows, batch_first=True).to(self._device)  # (B, N)
+        token_lengths = torch.tensor([len(row) for row in rows], device=self._device)
+        speakers = torch.full_like(token_lengths, speaker_id)
         if isinstance(self._model, DiffSpeech):
-            mels, lengths, _ = self._model.generate(inputs[0], inputs[1], inputs[2], self._seed, **self._controls)
+            mels, lengths, _ = self._model.generate(tokens, token_lengths, speakers, self._seed, **self._controls)
         else:
-            mels, lengths, _, stopped = self._model.generate(*inputs, self._seed)
-            for piece in (piece for piece, done in zip(pieces, stopped, strict=True) if not done):
-                warn(f"{self._joiner.join(piece)[:40]!r}: reached the step cap without stopping; train for longer")
+            mels, lengths, _, stopped = self._model.generate(tokens, token_lengths, speakers, self._seed)
+            for piece, has_stopped in zip(pieces, stopped, strict=True):
+                if not has_stopped:
+                    shown = (" " if self._tokenizer.phonemes else "").join(piece)
+                    warn(f"{shown[:40]!r}: reached the step cap without stopping; train for longer")
         return [mel[:length].cpu() for mel, length in zip(mels, lengths, strict=True)]
 
+    def _pause(self) -> Tensor:
+        """The mel of digital silence."""
+        settings = self._settings
+        frames = round(PIECE_PAUSE_S * self.rate / settings.hop)
+        return torch.full((frames, settings.n_mels), math.log(settings.floor, settings.log_base))
+
     def mels(self, texts: Sequence[str], speaker: str | None = None) -> list[np.ndarray]:
-        """A log mel (frames, mels) for each text. Text longer than any in training is spoken in pieces."""
+        """A log mel (frames, mels) for each text. A long text is spoken in pieces, with a short pause between them."""
         if isinstance(texts, str):
             raise InputError("mels takes a list of texts; put a single text in one")
-        speaker_id, split = self._speaker_id(speaker), [self._pieces(line) for line in texts]
-        flat = [piece for pieces in split for piece in pieces]
-        batches = (flat[start : start + BATCH_SIZE] for start in range(0, len(flat), BATCH_SIZE))
+        speaker_id = self._speaker_id(speaker)
+        pieces_of_texts = [self._pieces(line) for line in texts]
+
+        all_pieces = [piece for pieces in pieces_of_texts for piece in pieces]
+        batches = (all_pieces[start : start + BATCH_SIZE] for start in range(0, len(all_pieces), BATCH_SIZE))
         spoken = (mel for batch in batches for mel in self._generate(batch, speaker_id))
-        silence = np.log(self._settings.floor) / np.log(self._settings.log_base)
-        pause = torch.full((round(PAUSE_S * self.rate / self._settings.hop), self._settings.n_mels), silence)
-        return [torch.cat([part for _ in pieces for part in (pause, next(spoken))][1:]).numpy() for pieces in split]
+
+        mels = []
+        for pieces in pieces_of_texts:
+            parts = [next(spoken)]
+            for _ in pieces[1:]:
+                parts += [self._pause(), next(spoken)]
+            mels.append(torch.cat(parts).numpy())
+        return mels
+
+    def _to_wave(self, mel: np.ndarray | Tensor) -> np.ndarray:
+        return griffin_lim(mel, self._settings, seed=self._seed).numpy()
 
     def vocode(self, mel: np.ndarray) -> np.ndarray:
-        """Griffin-Lim, which sounds metallic. The peak is held under full scale."""
-        wave = griffin_lim(mel, self._settings, seed=self._seed).numpy()
-        return wave / max(1.0, float(np.abs(wave).max()) / 0.99)
+        """The wave of a log mel (frames, mels), with its peak held under full scale."""
+        parts = [mel]
+        if len(mel) * self._settings.hop > MAX_VOCODED_S * self.rate:
+            silent = np.isclose(mel, float(self._pause()[0, 0])).all(1)
+            parts = np.split(mel, np.flatnonzero(silent[1:] & ~silent[:-1]) + 1)
+        wave = np.concatenate([self._to_wave(part) for part in parts])
+        wave /= max(1.0, float(np.abs(wave).max()) / MAX_PEAK)
+        return wave
 
     def __call__(self, text: str, speaker: str | None = None) -> np.ndarray:
+        """The wave of one text."""
         return self.vocode(self.mels([text], speaker)[0])
+
+    def _say_sentence(self, pieces: list[list[str]], speaker_id: int) -> np.ndarray:
+        parts = []
+        for piece in pieces:
+            (mel,) = self._generate([piece], speaker_id)
+            parts += [self._silence(PAUSES_S["clause"]), self._to_wave(mel)]
+        return _at_even_level(np.concatenate(parts[1:]), self._settings.hop)
+
+    def _silence(self, seconds: float) -> np.ndarray:
+        return np.zeros(round(seconds * self.rate), np.float32)
+
+    def stream(
+        self, text: str | Iterable[str], speaker: str | None = None, *, progress: bool = False
+    ) -> Iterator[np.ndarray]:
+        """Read an article aloud: yield a wave for each sentence, at one level, with the pause that comes before it.
+
+        `text` is a string, or lines such as those of an open file, which are read only as they are needed. Wrapped
+        lines are joined; a blank line ends a paragraph, and one such as `* * *` a section. With `progress` all the
+        lines are read first, and a terminal shows a bar.
+        """
+        speaker_id = self._speaker_id(speaker)
+        found: Iterable[prose.Sentence] = prose.sentences([text] if isinstance(text, str) else text, self.language)
+        if progress:
+            found = tqdm(list(found), "speaking", unit=" sentences", leave=False, disable=None)
+        pause_s = 0.0
+        has_spoken = False
+        told = set()
+        for sentence in found:
+            pieces = self._tokenizer.pieces(sentence.text, self._limit)
+            doubts = self._tokenizer.doubts(sentence.text)
+            if not pieces and speakable(sentence.text):
+                warn(f"{sentence.text[:40]!r}: skipped, as it has nothing to say in the model's symbols")
+            for doubt in (doubt for doubt in doubts if doubt not in told):
+                warn(f"{sentence.text[:40]!r}: {doubt}")
+                told.add(doubt)
+            if pieces:
+                pause = self._silence(pause_s if has_spoken else 0)
+                yield np.concatenate([pause, self._say_sentence(pieces, speaker_id)])
+                has_spoken = True
+                pause_s = 0.0
+            pause_s = max(pause_s, PAUSES_S[sentence.ends])
+        if not has_spoken:
+            raise InputError("nothing to say in the text; write words in the model's symbols")
+
+
+def _piece_limit(config: Mapping[str, Any]) -> int:
+    """How many symbols to speak at once. Attention over the whole text fails beyond the lengths that it trained on."""
+    is_local = config["model"].get("mixer") == "conv" or config["model"].get("attention") == "window"
+    if is_local and config.get(
+        "language"
+    ):  # other models keep the cuts, and so the output, that they were released with
+        return max(config["longest_text"], LOCAL_LIMIT)
+    return config["longest_text"]
+
+
+def _at_even_level(wave: np.ndarray, hop: int) -> np.ndarray:
+    """Scale the speech to LEVEL_DB, or as near as its peak allows. Frames far under the mean power are pauses."""
+    power = np.square(wave[: len(wave) // hop * hop]).reshape(-1, hop).mean(1)
+    if not power.any():
+        return wave
+    speech_rms = math.sqrt(power[power > power.mean() / 100].mean())
+    return wave * min(10 ** (LEVEL_DB / 20) / speech_rms, MAX_PEAK / float(np.abs(wave).max()))
 
 
 def evaluate(synthesizer: Synthesizer, data: str | Path, cache: str | Path | None = None) -> dict[str, Any]:
-    """Speak the corpus's transcripts and compare with its recordings."""
-    corpus, settings = read_corpus(data), synthesizer._settings
-    rows, cents = [], []
+    """Speak the corpus's transcripts, and compare with its recordings under dynamic time warping."""
+    settings = synthesizer._settings
+    corpus = read_corpus(data)
     corpus = replace(corpus, utterances=corpus.test_part())
-    clips = sentences.load(corpus, settings, synthesizer._phonemes, cache)
+    clips = sentences.load(corpus, settings, synthesizer._tokenizer, cache)
     to_natural_log = np.log(settings.log_base)
+    scores: dict[str, list[float]] = dict(mcd_db=[], length_error_percent=[], variance_ratio=[], pitch_error_cents=[])
     for speaker, indices in clips.groups(lambda u: u.speaker).items():
         name = (speaker or corpus.root.resolve().name) if len(synthesizer.speakers) > 1 else None
         if name and tidy(name) not in synthesizer.speakers:
             raise InputError(f"{data}: the model has no speaker {name!r}; give recordings of {synthesizer.speakers}")
         mels = synthesizer.mels([clips.utterances[index].text for index in indices], name)
         for index, mel in zip(indices, mels, strict=True):
-            real, real_hz = clips[index][:, :-1].astype(float), clips[index][:, -1].astype(float)
-            distortion, path = mel_cepstral_distortion(mel * to_natural_log, real * to_natural_log)
-            rows.append((distortion, 100 * abs(len(mel) / len(real) - 1), mel.var(0).mean() / real.var(0).mean()))
-            hz = pitch(synthesizer.vocode(mel), settings).numpy()
-            pairs = np.stack([hz[path[:, 0]], real_hz[path[:, 1]]])
-            cents += (1200 * np.abs(np.diff(np.log2(pairs[:, pairs.all(0)]), axis=0))).ravel().tolist()
-    scores = dict(zip(("mcd_db", "length_error_percent", "variance_ratio"), np.mean(rows, 0).tolist(), strict=True))
-    return scores | {"pitch_error_cents": float(np.mean(cents)) if cents else None, "utterances": len(rows)}
+            real = clips[index].astype(float)  # (frames, mels + 1)
+            real_mel = real[:, :-1]
+            distortion, path = mel_cepstral_distortion(mel * to_natural_log, real_mel * to_natural_log)
+            scores["mcd_db"].append(distortion)
+            scores["length_error_percent"].append(100 * abs(len(mel) / len(real) - 1))
+            scores["variance_ratio"].append(mel.var(0).mean() / real_mel.var(0).mean())
+
+            spoken_hz = pitch(synthesizer.vocode(mel), settings).numpy()[path[:, 0]]
+            real_hz = real[path[:, 1], -1]
+            voiced = (spoken_hz > 0) & (real_hz > 0)
+            scores["pitch_error_cents"] += (1200 * np.abs(np.log2(spoken_hz[voiced] / real_hz[voiced]))).tolist()
+    means = {name: float(np.mean(values)) if values else None for name, values in scores.items()}
+    return means | {"utterances": len(clips)}

@@ -37,9 +37,10 @@ def test_long_text_is_cut_at_the_best_place():
 
 
 def test_batches_hold_every_sentence_once_within_the_frame_limit(corpus):
-    clips = sentences.load(read_corpus(corpus), MELS["16k"], False)
-    symbols = text.symbol_table((u.text for u in clips.utterances), False)
-    source = sentences.SentenceBatches(clips, symbols, [f"v{n}" for n in range(1, 9)], False, 500)
+    tokenizer = text.Tokenizer()
+    clips = sentences.load(read_corpus(corpus), MELS["16k"], tokenizer)
+    tokenizer.learn(u.text for u in clips.utterances)
+    source = sentences.SentenceBatches(clips, tokenizer, [f"v{n}" for n in range(1, 9)], max_frames=500)
     for epoch in (0, 3):
         batches = [source.batch(index, epoch, 0, None) for index in range(len(source))]
         assert sorted(torch.cat([batch[3] for batch in batches]).tolist()) == sorted(clips.lengths)

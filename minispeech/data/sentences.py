@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,18 +14,35 @@ from ..endpoints import trim_silence
 from ..errors import InputError, warn_of_data
 from ..features import MelSettings, log_mel, pitch
 from ..models.tacotron import collate
-from ..text import speakable, split_symbols, to_tokens
+from ..text import Tokenizer, speakable
+from ..text.lexicon import parse_lexicon
 from .cache import cached, read_dump, read_sound
-from .clips import Clips
+from .clips import Clips, hold_out
 from .corpus import Corpus, Utterance
+from .corpus.lists import read_lines
+
+__all__ = ["SentenceBatch", "SentenceBatches", "load", "read_lexicon", "split", "statistics"]
 
 MAX_SECONDS = 30
+PEAK = 0.95
+SPARE_FRAMES = 10  # beyond one for each symbol: for the start and end tokens, and for trimming to a reduction factor
+VALID_SHARE = 0.02
+MAX_HELD_OUT = 200
+MIN_TEXTS = 20  # with no more distinct sentences than this, none can be spared from training
+STATISTICS_CLIPS = 2000
+MIN_VARIANCE = 1e-2  # a mel bin above the recordings' bandwidth hardly moves
+LENGTH_BLUR = 0.03
+
+
+def read_lexicon(path: str | Path) -> dict[str, str]:
+    """The words of a --lexicon file, each with its pronunciation."""
+    return parse_lexicon(read_lines(Path(path)), path)
 
 
 def analyse(wave: np.ndarray, settings: MelSettings) -> Tensor:
-    """(frames, mels + 1): the log mel and, last, F0 in Hz, of the wave trimmed and scaled to a peak of 0.95."""
+    """(frames, mels + 1): the log mel and, last, F0 in Hz, of the wave trimmed and scaled to one peak."""
     wave = trim_silence(wave, settings.rate)
-    scaled = torch.from_numpy(wave * (0.95 / np.abs(wave).max(initial=1e-9)))
+    scaled = torch.from_numpy(wave * (PEAK / np.abs(wave).max(initial=1e-9)))
     return torch.cat([log_mel(scaled, settings), pitch(scaled, settings)[:, None]], 1)
 
 
@@ -38,7 +56,8 @@ def _dump_scaler(root: Path) -> tuple[np.ndarray, np.ndarray] | None:
     return None
 
 
-def load(corpus: Corpus, settings: MelSettings, phonemes: bool, folder: str | Path | None = None) -> Clips:
+def load(corpus: Corpus, settings: MelSettings, tokenizer: Tokenizer, cache: str | Path | None = None) -> Clips:
+    """The usable sentences of a corpus, each as (frames, mels + 1): its log mel and, last, F0 in Hz."""
     dumped = [u for u in corpus.utterances if u.path.suffix == ".npy"]
     scaler = _dump_scaler(corpus.root) if dumped else None
     if dumped and scaler is None and "org" not in dumped[0].path.parts:
@@ -47,79 +66,148 @@ def load(corpus: Corpus, settings: MelSettings, phonemes: bool, folder: str | Pa
             "so mels stay normalised and only --save-mel is of use"
         )
 
+    def read_frames(u: Utterance) -> np.ndarray:
+        if u.path.suffix != ".npy":
+            return analyse(read_sound(u, settings.rate), settings).numpy()
+        mel = read_dump(u.path, settings.n_mels, mel_axis=1)
+        if scaler and "org" not in u.path.parts:
+            mean, scale = scaler
+            mel = mel * scale + mean
+        return np.pad(mel, ((0, 0), (0, 1)))  # no pitch
+
     def compute(u: Utterance) -> np.ndarray:
-        symbols = split_symbols(u.text, phonemes)
+        symbols = tokenizer.split(u.text)
         if not speakable(symbols):
             raise InputError(f"{u.path}: no transcript")
-        if u.path.suffix == ".npy":
-            mel = read_dump(u.path, settings.n_mels, mel_axis=1)
-            mel = mel * scaler[1] + scaler[0] if scaler and "org" not in u.path.parts else mel
-            frames = np.pad(mel, ((0, 0), (0, 1)))  # no pitch
-        else:
-            frames = analyse(read_sound(u, settings.rate), settings).numpy()
+        frames = read_frames(u)
         seconds = len(frames) * settings.hop / settings.rate
-        if len(frames) < len(symbols) + 10:  # a frame for each token, even after trimming to a reduction factor
+        if len(frames) < len(symbols) + SPARE_FRAMES:
             raise InputError(f"{u.path}: too short ({seconds:.2f} s) for its {len(symbols)} symbols")
         if seconds > MAX_SECONDS:
             raise InputError(f"{u.path}: too long ({seconds:.0f} s); cut it into sentences of under {MAX_SECONDS} s")
         return frames
 
-    key = dict(task="tts", phonemes=phonemes, scaler=scaler and [part.tolist() for part in scaler], **asdict(settings))
-    return cached(corpus, compute, key, settings.rate / settings.hop, folder)
+    key = dict(task="tts", scaler=scaler and [part.tolist() for part in scaler], **asdict(settings))
+    # How the text is read decides which clips are too short for theirs.
+    key |= {name: tokenizer.config()[name] for name in ("phonemes", "language", "lexicon")}
+    return cached(corpus, compute, key, settings.rate / settings.hop, cache)
+
+
+def _hold_out_sentences(clips: Clips) -> tuple[Clips, Clips]:
+    if len(clips.groups(lambda u: u.text)) > MIN_TEXTS:  # by sentence, so that no voice trains on a validation text
+        return hold_out(clips, VALID_SHARE, lambda u: u.text, at_least=5, at_most=MAX_HELD_OUT)
+    return hold_out(clips, VALID_SHARE, at_most=MAX_HELD_OUT)
+
+
+def _in_voices_of(train: Clips, valid: Clips) -> Clips:
+    speakers = train.groups(lambda u: u.speaker)
+    return valid.where(lambda u: u.speaker in speakers)
+
+
+def split(clips: Clips, valid: Clips | None = None) -> tuple[Clips, Clips]:
+    """(training, validation): `valid` if given, else the corpus's dev split, else some held-out sentences.
+
+    A model has no voice for a speaker that it does not train on, so those are left out of validation.
+    """
+    if valid is not None:
+        train = clips.trainable()
+        remedy = "give --valid recordings of the same speakers, or leave it out"
+    else:
+        train, valid = _hold_out_sentences(clips)
+        remedy = "record several sentences for each speaker"
+        if valid.utterances[0].split == "valid" and not _in_voices_of(train, valid):
+            warn_of_data(
+                "the dev split has only other speakers, so it is not used; some training sentences are held out"
+            )
+            train, valid = _hold_out_sentences(train)
+
+    usable = _in_voices_of(train, valid)
+    if not usable:
+        speakers = list(train.groups(lambda u: u.speaker))[:10]
+        raise InputError(f"{valid.utterances[0].path}: no validation speaker is in training ({speakers}); {remedy}")
+    if len(usable) < len(valid):
+        warn_of_data(f"{len(valid) - len(usable)} validation clips are not used, as their speakers are not in training")
+    return train, usable
 
 
 def statistics(clips: Clips) -> dict[str, Tensor]:
-    """For each mel bin, from at most about 2,000 clips."""
-    count, sums, low, high = 0, torch.zeros(()), torch.tensor(torch.inf), torch.tensor(-torch.inf)
-    for index in range(0, len(clips), len(clips) // 2000 + 1):
-        mel = torch.tensor(clips[index]).double()[:, :-1]
-        count, sums = count + len(mel), sums + torch.stack([mel.sum(0), mel.square().sum(0)])
-        low, high = low.minimum(mel.amin(0)), high.maximum(mel.amax(0))
-    mean, square = sums / count
-    return dict(mel_mean=mean, mel_std=(square - mean**2).clamp(min=1e-2).sqrt(), mel_min=low, mel_max=high)
+    """The mean, deviation and range of each mel bin, named as the models' buffers are."""
+    count = 0
+    total = squares = torch.zeros(())
+    low = torch.tensor(torch.inf)
+    high = torch.tensor(-torch.inf)
+    for index in range(0, len(clips), len(clips) // STATISTICS_CLIPS + 1):
+        mel = torch.tensor(clips[index]).double()[:, :-1]  # (frames, mels)
+        count += len(mel)
+        total = total + mel.sum(0)
+        squares = squares + mel.square().sum(0)
+        low = low.minimum(mel.amin(0))
+        high = high.maximum(mel.amax(0))
+    mean = total / count
+    variance = (squares / count - mean**2).clamp(min=MIN_VARIANCE)
+    return dict(mel_mean=mean, mel_std=variance.sqrt(), mel_min=low, mel_max=high)
+
+
+class SentenceBatch(NamedTuple):
+    """B sentences, padded with zeros to N tokens and T frames."""
+
+    tokens: Tensor  # (B, N)
+    token_lengths: Tensor  # (B,)
+    mels: Tensor  # (B, T, mels)
+    mel_lengths: Tensor  # (B,)
+    stops: Tensor  # (B, T): 1 from a sentence's last frame on; for Tacotron
+    f0_hz: Tensor  # (B, T): 0 where unvoiced; for DiffSpeech
+    speakers: Tensor  # (B, 1)
 
 
 class SentenceBatches:
     """Batches of similar length with at most `max_frames` padded frames; their members change each epoch.
 
-    A batch is `collate`'s, with F0 (B, T) in place of the stop flags if `with_pitch`.
+    Each mel is cut to a multiple of Tacotron's reduction factor `r`. `longest_text` is in symbols.
     """
 
     def __init__(
-        self,
-        clips: Clips,
-        symbols: Sequence[str],
-        speakers: Sequence[str],
-        phonemes: bool,
-        max_frames: int,
-        r: int = 1,
-        with_pitch: bool = False,
+        self, clips: Clips, tokenizer: Tokenizer, speakers: Sequence[str], *, max_frames: int, r: int = 1
     ) -> None:
         self.clips = clips
-        self.symbols = symbols
-        self.phonemes = phonemes
         self.r = r
-        self.with_pitch = with_pitch
-        self.speakers = {name: index for index, name in enumerate(speakers)}
-        self.edges = [0]
+        self._speaker_ids = {name: index for index, name in enumerate(speakers)}
+        self._tokens = {text: tokenizer(text) for text in clips.groups(lambda u: u.text)}
+        self.longest_text = max(map(len, self._tokens.values())) - 2  # without the start and end tokens
+        for u, frames in zip(clips.utterances, clips.lengths, strict=True):
+            if r > 1 and frames // r * r < len(self._tokens[u.text]):
+                raise InputError(f"--set r={r}: {u.path} would keep fewer frames than tokens; choose r from 1 to 5")
+
+        # The batches are ranges of the clips in order of length.
+        self._edges = [0]
         for index, frames in enumerate(np.sort(clips.lengths)):
-            if (index + 1 - self.edges[-1]) * frames > max_frames and index > self.edges[-1]:
-                self.edges.append(index)
-        self.edges.append(len(clips))
-        self._epoch, self._order = -1, np.zeros(0, int)
+            size = index + 1 - self._edges[-1]
+            if size * frames > max_frames and size > 1:
+                self._edges.append(index)
+        self._edges.append(len(clips))
+        self._epoch = -1
+        self._order = np.zeros(0, int)
 
     def __len__(self) -> int:
-        return len(self.edges) - 1
+        return len(self._edges) - 1
 
-    def batch(self, index: int, epoch: int, progress: float, rng: np.random.Generator) -> tuple[Tensor, ...]:
-        if epoch != self._epoch:  # lengths blurred by 3% sort differently each time
-            blur = np.random.default_rng(epoch).uniform(0.97, 1.03, len(self.clips)) if epoch else 1
-            self._epoch, self._order = epoch, np.argsort(self.clips.lengths * blur, kind="stable")
-        items, f0 = [], []
-        for member in self._order[self.edges[index] : self.edges[index + 1]]:
-            u, frames = self.clips.utterances[member], torch.tensor(self.clips[member]).float()
-            tokens = to_tokens(split_symbols(u.text, self.phonemes), self.symbols)
-            items.append((tokens, frames[:, :-1], self.speakers[u.speaker]))
-            f0.append(frames[:, -1])
-        batch = collate(items, self.r)
-        return (*batch[:4], pad_sequence(f0, True), batch[5]) if self.with_pitch else batch
+    def _members(self, index: int, epoch: int) -> np.ndarray:
+        if epoch != self._epoch:  # slightly blurred lengths sort differently each time
+            rng = np.random.default_rng(epoch)
+            blur = rng.uniform(1 - LENGTH_BLUR, 1 + LENGTH_BLUR, len(self.clips)) if epoch else 1
+            self._order = np.argsort(self.clips.lengths * blur, kind="stable")
+            self._epoch = epoch
+        return self._order[self._edges[index] : self._edges[index + 1]]
+
+    def batch(self, index: int, epoch: int, progress: float, rng: np.random.Generator) -> SentenceBatch:
+        """Batch `index` of an epoch. Nothing in it is random."""
+        items = []
+        f0_hz = []
+        for member in self._members(index, epoch):
+            u = self.clips.utterances[member]
+            frames = torch.tensor(self.clips[member]).float()  # (T, mels + 1)
+            items.append((self._tokens[u.text], frames[:, :-1], self._speaker_ids[u.speaker]))
+            f0_hz.append(frames[: len(frames) // self.r * self.r, -1])
+        tokens, token_lengths, mels, mel_lengths, stops, speakers = collate(items, self.r)
+        padded_f0_hz = pad_sequence(f0_hz, batch_first=True)
+        return SentenceBatch(tokens, token_lengths, mels, mel_lengths, stops, padded_f0_hz, speakers)
