@@ -1,6 +1,9 @@
+import io
 import json
 import random
 import shutil
+import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -148,3 +151,115 @@ def test_phonemes_the_papers_attention_and_vocoder_features(corpus, tmp_path, ca
         synthesizer.symbols[3:] == ["AA0", "IY1", "M", "N"] and synthesizer.rate == 22050 and len(synthesizer("N AA0"))
     )
     assert "attention is not forming" in capsys.readouterr().err
+
+
+def synthesize(model, *arguments):
+    main(["synthesize", str(model), "--speaker", "v1", *map(str, arguments)])
+
+
+def test_an_article_has_its_pauses_and_one_level(trained, monkeypatch):
+    synthesizer = Synthesizer(trained("diffspeech"), sampling_steps=0)
+    levels = iter([0.01, 0.1, 1, 3])
+    monkeypatch.setattr(synthesizer, "_to_wave", lambda mel: next(levels) * np.cos(np.arange(4096, dtype="f")))
+    waves = list(synthesizer.stream("* * *\nSalo\nfila. Osa.\n\nMinami.\n\n* * *\n\nFila\n", "v1"))
+    assert [(len(wave) - 4096) / 16000 for wave in waves] == [0, 0.35, 0.85, 1.85]
+    assert [20 * np.log10(wave[-4096:].std()) for wave in waves] == pytest.approx([-22] * 4, abs=0.05)
+
+
+def test_an_endless_text_is_read_as_it_is_needed(trained):
+    lines = iter(["Salo fila."] * 1000)
+    waves = Synthesizer(trained("diffspeech"), sampling_steps=0).stream(lines, "v1")
+    assert next(waves).any() and len(list(lines)) == 998
+
+
+def test_a_long_mel_is_vocoded_from_pause_to_pause(trained, monkeypatch):
+    synthesizer = Synthesizer(trained("diffspeech"), sampling_steps=0)
+    (mel,) = synthesizer.mels(["salo fila osa. " * 60], "v1")
+    sizes = []
+    monkeypatch.setattr(synthesizer, "_to_wave", lambda part: sizes.append(len(part)) or np.ones(256 * len(part)))
+    assert len(synthesizer.vocode(mel)) == 256 * len(mel) and max(sizes) < len(mel) / 20
+
+
+def test_one_file_from_standard_input(trained, tmp_path, monkeypatch, capsys):
+    article = "Salo\r\nfila. 42.\r\n\r\nOsa."
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(article.encode("utf-8-sig"))))
+    synthesize(trained("diffspeech"), "--text-file", "-", "--out-file", tmp_path / "new/a.flac")
+    assert "'42.': skipped" in (printed := capsys.readouterr().err) and "cannot read digits" in printed
+    expected = np.concatenate(list(Synthesizer(trained("diffspeech")).stream("Salo fila.\n\nOsa.", "v1")))
+    assert sf.info(tmp_path / "new/a.flac").format == "FLAC"
+    np.testing.assert_allclose(sf.read(tmp_path / "new/a.flac")[0], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        ("--text 42 --out-file a.wav", "nothing to say"),
+        ("--text osa --out-file a.txt", "not a format that can be written"),
+        ("--text osa --out-file a.wav --save-mel", "use --out DIR"),
+        ("--text osa --out-file mine.wav", "add --overwrite"),
+        ("--text osa --out-file a.wav --lexicon none.txt", "none.txt"),
+        ("--text-file - --out-file a.wav", "not UTF-8"),
+    ],
+)
+def test_a_refusal_writes_nothing(trained, tmp_path, monkeypatch, capsys, arguments, message):
+    model = trained("diffspeech")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"caf\xe9")))
+    (tmp_path / "mine.wav").write_text("mine")
+    with pytest.raises(SystemExit, match="2"):
+        synthesize(model, *arguments.split())
+    assert message in capsys.readouterr().err
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"mine.wav": "mine"}
+
+
+def test_a_shorter_text_leaves_none_of_the_firsts_files(trained, tmp_path):
+    (tmp_path / "0009.wav").write_text("the user's")
+    synthesize(trained("diffspeech"), "--text", "osa\nsalo\nfila", "--out", tmp_path, "--save-mel")
+    synthesize(trained("diffspeech"), "--text", "salo", "--out", tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["0001.wav", "0009.wav"]
+
+
+def test_the_checkpoint_remembers_its_language_and_lexicon(corpus, tmp_path, capsys):
+    (tmp_path / "words.txt").write_text("minami /ˈdɑːd/\nxyz osa", "utf-8")
+    options = ["--language", "en-us", "--lexicon", tmp_path / "words.txt"]
+    run = train("diffspeech", corpus / "v1", tmp_path / "run", "--steps", 1, *options)
+    train("diffspeech", corpus / "v1", run, "--steps", 2, *options)
+    with pytest.raises(SystemExit, match="2"):
+        train("diffspeech", corpus / "v1", run, "--steps", 3, "--language", "it")
+    assert "language was 'en-us', is now 'it'" in capsys.readouterr().err
+
+    synthesizer = Synthesizer(run / "best.pt")
+    assert synthesizer.language == "en-us" and "d" in synthesizer.symbols  # the demo corpus has no d
+    np.testing.assert_array_equal(*synthesizer.mels(["xyz 2", "osa two"]))
+    np.testing.assert_array_equal(*Synthesizer(run / "best.pt", lexicon={"XYZ": "fila"}).mels(["xyz", "fila"]))
+    assert not np.array_equal(*synthesizer.mels(["xyz", "fila"]))
+
+
+def test_validation_speakers_must_be_in_training(corpus, capsys):
+    clips = sentences.load(read_corpus(corpus), MELS["16k"], text.Tokenizer())
+    clips.utterances = [replace(u, split="valid" if u.speaker == "v8" else "train") for u in clips.utterances]
+    kept, valid = sentences.split(clips)
+    assert "the dev split has only other speakers" in capsys.readouterr().err
+    assert len(valid) and len(kept) + len(valid) == 42 and "v8" not in (kept + valid).groups(lambda u: u.speaker)
+    with pytest.raises(InputError, match="no validation speaker is in training .* leave it out"):
+        sentences.split(kept, clips.where(lambda u: u.speaker == "v8"))
+
+
+def test_a_reduction_factor_longer_than_the_clips_is_refused(corpus, tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        train("tacotron", corpus, tmp_path, "--steps", 1, "--set", "r=200")
+    assert "--set r=200" in capsys.readouterr().err
+
+
+def test_features_beside_init_are_not_dropped_in_silence(trained, corpus, tmp_path, capsys):
+    train("diffspeech", corpus, tmp_path, "--steps", 1, "--init", trained("diffspeech"), "--features", "hifigan")
+    assert "--features is not used" in capsys.readouterr().err and Synthesizer(tmp_path / "best.pt").rate == 16000
+
+
+def test_the_second_stage_has_its_own_rate_and_decay_across_a_resume(corpus, tmp_path):
+    options = "--steps 10 --optimizer adam --lr 0.001 --warmup-steps 0 --decay step --decay-every 4 --log-every 1"
+    options += " --diffusion-lr 0.008 --diffusion-decay-every 2 --save-every 7 --keep 9"
+    expected = [0.001] * 4 + [0.0005] + [0.008, 0.008, 0.004, 0.004, 0.002]
+    for resume in ([], ["--resume", tmp_path / "step-00000007.pt"]):
+        train("diffspeech", corpus, tmp_path, *options.split(), *resume)
+        assert [row["lr"] for row in checkpoint.read_log(tmp_path) if "lr" in row] == pytest.approx(expected)

@@ -44,14 +44,15 @@ TITLES = dict(  # before a name
     Capt="Captain", Lt="Lieutenant", Sgt="Sergeant", Cpl="Corporal", Adm="Admiral", Mt="Mount", Ft="Fort",
 )  # fmt: skip
 LABELS = dict(  # before a number
-    no="number", nos="numbers", vol="volume", ch="chapter", fig="figure", sec="section", p="page", pp="pages"
-)
+    no="number", nos="numbers", vol="volume", ch="chapter", fig="figure", sec="section", p="page", pp="pages",
+    ca="circa", est="established",
+)  # fmt: skip
 ABBREVIATIONS = {  # anywhere, with their full stop
     "Jr": "Junior", "Sr": "Senior", "Ave": "Avenue", "Blvd": "Boulevard", "Rd": "Road", "Dept": "Department",
     "dept": "department", "Univ": "University", "Inc": "Incorporated", "Ltd": "Limited", "Co": "Company",
     "Corp": "Corporation", "Bros": "Brothers", "approx": "approximately", "vs": "versus", "cf": "compare",
     "e.g": "for example", "E.g": "For example", "i.e": "that is", "Ph.D": "P.H.D", "Tue": "Tuesday", "Tues": "Tuesday",
-    "Thu": "Thursday", "Thurs": "Thursday", "Fri": "Friday", "sq": "square",
+    "Thu": "Thursday", "Thurs": "Thursday", "Fri": "Friday", "Mon": "Monday", "Wed": "Wednesday", "sq": "square",
 }  # fmt: skip
 FRACTION_SIGNS = {"½": "1/2", "⅓": "1/3", "⅔": "2/3", "¼": "1/4", "¾": "3/4", "⅛": "1/8"}
 
@@ -119,9 +120,10 @@ def _year_or_count(match: re.Match[str]) -> str:
     return number(match[0]) if counted else year(match[0])
 
 
-def _decade(match: re.Match[str]) -> str:
-    said = year(match[1]) if len(match[1]) == 4 else number(match[1])
-    return re.sub("y$", "ie", said) + "s"
+def _plural(match: re.Match[str]) -> str:
+    """Of a decade, mostly."""
+    said = year(match[1]) if re.fullmatch(YEAR, match[1]) else number(match[1])
+    return re.sub("y$", "ie", said) + ("es" if said.endswith("x") else "s")
 
 
 def _money(match: re.Match[str]) -> str:
@@ -223,6 +225,10 @@ RULES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (rf"\b{SHORT_MONTH}(?= \d)", _month),
     (rf"(?<=\d ){SHORT_MONTH}", _month),
     (r"#(?=\d)", "number "),
+    (
+        r"\b((?i:vitamin|plan|grade|type|class|section|option|letter|gate)) A\b",
+        r"\1 eigh",
+    ),  # the letter, not the article
     # Roman numerals: World War II, Henry VIII. A lone letter after a name is more often a word or an initial.
     (
         rf"\b(War|[Cc]hapter|Part|Book|Volume|Act|Scene|Section|Phase|Type) ({NUMERAL})",
@@ -236,6 +242,7 @@ RULES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
         rf"{START}(?:(?:1-)?\d{{3}}-|\(\d{{3}}\) ?|(?!\d\d0-\d{{3}}0))\d{{3}}-\d{{4}}{END}",
         lambda m: ", ".join(map(digits, re.findall(r"\d+", m[0]))),
     ),
+    (rf"\b((?i:call|dial)) (911|999|112){END}", lambda m: f"{m[1]} {digits(m[2])}"),
     (r"(?<!\d)\d+(?:\.\d+){2,}", lambda m: " " + " point ".join(map(number, m[0].split(".")))),
     # Ranges and signs
     (rf"{START}({YEAR})[-–](\d\d){END}", lambda m: f"{m[1]} to {_two_digits(int(m[2]))}"),
@@ -258,10 +265,14 @@ RULES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (rf"({CURRENCY}) ?({NUMBER}){SCALE}?(?=( [a-z])?)", _money),
     (rf" ?({_either(FRACTION_SIGNS)})", lambda m: f" {FRACTION_SIGNS[m[1]]}"),
     (rf"{START}(?:(\d+) )?([1-9]\d?)/(\d|10|16|100){END}(?!/)", _fraction),
+    (rf"{START}(\d)['′] ?(\d\d?)[\"″]", r"\1 foot \2"),
+    (r"(?<=\d) ?[x×] ?(?=\d)", " by "),
+    (r"(?<=\d)[x×](?!\w)", " times"),
+    (rf"{START}(\d\d?)p\b", lambda m: "one penny" if m[1] == "1" else f"{m[1]} pence"),
     (rf"{START}({NUMBER})([ -]?)({UNIT})(?![\w'])(?:\.(?= [a-z]))?", _measure),
     (rf"{START}({NUMBER})(k|K|M|bn)\b", lambda m: f"{number(m[1])} {SHORT_SCALES[m[2].lower()]}"),
     (rf"{START}({INTEGER})(?i:st|nd|rd|th)\b", lambda m: ordinal(m[1])),
-    (rf"'?{START}((?:1\d|20)\d0|[1-9]0)'?s\b", _decade),
+    (rf"['’]?{START}(\d{{2,4}})'?s\b", _plural),
     (rf"{START}{YEAR}{END}", _year_or_count),
     (r"(?<=[A-Za-z])(?=\d)|(?<=\d)(?=[A-Za-z])", " "),
     (NUMBER, lambda m: number(m[0])),

@@ -61,7 +61,7 @@ def pronounce(sentence: str, language: str, lexicon: Lexicon) -> list[str]:
     in_capitals = sentence.isupper() and len(sentence.split()) >= MIN_CAPITAL_WORDS
     given = []
     text = ""
-    for written, said in lexicon.split(re.sub(f"(?i){PLACEHOLDER}", "", sentence)):
+    for written, said in lexicon.split(re.sub(f"(?i){PLACEHOLDER}|https?://", "", sentence)):
         if said and is_ipa(said):
             given.append(parse_ipa(said, language))
             text += PLACEHOLDER

@@ -14,10 +14,10 @@ LEADING = set(
 # These may close a sentence too, as may initials.
 CLOSING = set(
     "dr st jr sr etc inc ltd co corp bros ave blvd rd dept univ vol vols ch pp al ph.d ft lb lbs oz sq "
-    "jan feb apr jun jul aug sep sept oct nov dec tue tues thu thur thurs fri".split()
+    "jan feb apr jun jul aug sep sept oct nov dec mon tue tues thu thur thurs fri".split()
 )
 # These are ordinary words unless a number follows.
-NUMBERING = set("no nos fig figs art sec mar".split())
+NUMBERING = set("no nos fig figs art sec mar ca est".split())
 INITIALS = re.compile(r"([^\W\d_]\.)+")
 # After an abbreviation, a capital may be a name's. These words are taken for the start of a sentence.
 OPENERS = re.compile(
@@ -29,6 +29,7 @@ ORDINAL_DOT_LANGUAGES = set("bs cs da de et fi fo hr hu is lv nb pl sk sl sr tr"
 # Latin marks need a space after them, unlike those of Chinese and Japanese. Closing quotes go with the sentence.
 SENTENCE_END = re.compile(r"[.!?…।؟]+[\"'”’»)\]*_]* |[。！？]+[」』”）]* ?")
 RULE = re.compile(r"([*#=_~•·⁂—–-] ?){3,}|[⁂*#]")
+LINK = re.compile(r"!?\[([^\[\]]*)\]\([^() ]*\)|\[\d+\]")  # Markdown's, of which the words are read; or a footnote's
 HEADING = re.compile(r"#{1,6} ")
 BULLET = re.compile(r"[-*+•] |(?=\d{1,2}[.)] )")
 
@@ -112,7 +113,7 @@ def sentences(lines: Iterable[str], language: str | None = None) -> Iterator[Sen
     """
     held = ""  # a sentence that the next line may continue
     for line in (line for chunk in lines for line in chunk.splitlines() or [""]):
-        line = " ".join(line.split())
+        line = " ".join(LINK.sub(r"\1", line).split())
         rule = RULE.fullmatch(line)
         marker = HEADING.match(line) or BULLET.match(line)
         if held and (rule or marker or not line):
