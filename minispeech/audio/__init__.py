@@ -4,6 +4,7 @@ from .pipes import read_pipe as read_pipe
 from .reading import BLOCK_SAMPLES as BLOCK_SAMPLES
 from .reading import ENDINGS as ENDINGS
 from .reading import blocks as blocks
+from .reading import is_audio as is_audio
 from .reading import read
 from .reading import read_span as read_span
 from .reading import sample_rate as sample_rate

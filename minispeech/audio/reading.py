@@ -37,6 +37,11 @@ class _Decoder(sf.SoundFile):
         return False
 
 
+def is_audio(path: Path) -> bool:
+    """Whether a file has the name of a recording."""
+    return path.suffix.lower() in ENDINGS
+
+
 def native(path: Path) -> str | bytes:
     """The form of a path in which libsndfile opens a name in any encoding."""
     return str(path) if os.name == "nt" else os.fsencode(path)

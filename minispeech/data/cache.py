@@ -21,7 +21,7 @@ from ..errors import InputError, is_first_rank, say
 from .clips import Clips, Place
 from .corpus import Corpus, Utterance
 
-VERSION = 3  # raise it when the same settings come to give other features
+VERSION = 4  # raise it when the same settings come to give other features
 Compute = Callable[[Utterance], np.ndarray]
 
 

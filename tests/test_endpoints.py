@@ -1,0 +1,84 @@
+"""The speech in a clip is found whatever else the microphone heard."""
+
+import numpy as np
+import pytest
+import scipy.signal
+
+from minispeech import audio
+from minispeech.data import demo
+from minispeech.data.cache import cached
+from minispeech.data.corpus import read_corpus
+from minispeech.data.kept import show_trimming
+from minispeech.endpoints import find_sentence, find_word, trim_silence
+
+RATE = 16000
+
+
+def hiss(seconds, level=1e-4):
+    return np.random.default_rng(0).normal(0, level, round(seconds * RATE))
+
+
+def dying(wave, time_constant_s):
+    return wave * np.exp(-np.arange(len(wave)) / RATE / time_constant_s)
+
+
+def said(text):
+    wave = demo.speak(text, "v3", np.random.default_rng(0))
+    first, last = np.flatnonzero(np.abs(wave) > 0.01)[[0, -1]]
+    return wave[first:last] / 5
+
+
+NOT_SPEECH = {
+    "click": dying(hiss(0.01, 0.3), 0.003),
+    "key press": dying(hiss(0.15, 0.3), 0.07),
+    "knock": dying(0.8 * np.sin(2 * np.pi * 220 * np.arange(4000) / RATE), 0.05),
+}
+
+
+@pytest.mark.parametrize("sound", NOT_SPEECH.values(), ids=NOT_SPEECH)
+@pytest.mark.parametrize("rate", [8000, 22050])
+def test_louder_sounds_before_and_after_are_not_speech(sound, rate):
+    word = said("minami")
+    wave = audio.resample(np.r_[sound, hiss(0.4), word, hiss(0.15), sound, hiss(0.5)], RATE, rate)
+    truth_s = (len(sound) + np.array([0, len(word)])) / RATE + 0.4
+    np.testing.assert_allclose(np.array(find_word(wave, rate)) / rate, truth_s, atol=0.04)
+    np.testing.assert_allclose(np.array(find_sentence(wave, rate)) / rate, truth_s + [-0.05, 0.1], atol=0.04)
+
+
+@pytest.mark.parametrize("pole", [0, 0.97], ids=["hiss", "rumble"])
+def test_background_noise_is_not_speech(pole):
+    word = said("alen osa")
+    noise = scipy.signal.lfilter([1], [1, -pole], hiss(2 + len(word) / RATE))
+    wave = np.pad(word, RATE) + noise * word.std() / noise.std() / 6  # 16 dB below
+    wave = np.pad(wave, (0, 2 * RATE))  # digital silence is not the background
+    for find in (find_word, find_sentence):
+        np.testing.assert_allclose(find(wave, RATE), (RATE, RATE + len(word)), atol=0.15 * RATE)
+
+
+@pytest.mark.parametrize("pause_s, gain, is_joined", [(0.6, 0.5, True), (1.2, 0.5, False), (0.6, 0.08, False)])
+def test_a_phrase_may_pause_but_a_far_or_faint_word_is_no_part_of_it(pause_s, gain, is_joined):
+    first, second = said("moro"), gain * said("alen")
+    wave = np.r_[hiss(0.5), first, hiss(pause_s), second, hiss(0.5)]
+    end = len(wave) - 8000 if is_joined else 8000 + len(first)
+    np.testing.assert_allclose(find_word(wave, RATE), (8000, end), atol=0.05 * RATE)
+
+
+def test_a_consonant_after_a_closure_is_kept():
+    wave = np.r_[hiss(0.5), said("moro"), hiss(0.1), hiss(0.1, 0.005), hiss(0.5)]
+    assert abs(find_word(wave, RATE)[1] - (len(wave) - 8000)) < 400
+
+
+@pytest.mark.parametrize("wave", [np.zeros(0), np.zeros(170), np.zeros(8000), hiss(0.5, 0.1), np.sin(np.arange(8000))])
+def test_a_clip_with_nothing_to_tell_apart_is_kept_whole(wave):
+    assert len(trim_silence(wave, RATE)) == len(wave)
+    assert np.ptp(find_word(wave, RATE)) > len(wave) - 160
+
+
+def test_what_is_kept_can_be_heard(tmp_path):
+    word = said("minami")
+    audio.write(tmp_path / "a.wav", np.r_[hiss(1), word, hiss(1)], RATE)
+    show_trimming(tmp_path / "run", cached(read_corpus(tmp_path / "a.wav"), lambda _: np.zeros(1), {}, 1))
+    start_s, end_s, name = (tmp_path / "run/kept.txt").read_text().split()
+    assert (float(start_s), name) == (0, "a") and abs(float(end_s) - len(word) / RATE - 0.15) < 0.03
+    assert len(audio.read(tmp_path / "run/kept.wav")[0]) == round((float(end_s) + 0.5) * RATE)
+    assert (tmp_path / "run/kept.png").read_bytes().startswith(b"\x89PNG")
