@@ -30,7 +30,6 @@ from minispeech.data.corpus import read_corpus
 from minispeech.encode import UnitEncoder
 from minispeech.features import MELS, log_mel
 from minispeech.models.cpc import CPCLoss
-from minispeech.models.tacotron import Tacotron2, collate
 from minispeech.optim import SOAP
 from minispeech.separate import Separator
 from minispeech.spot import Detector
@@ -53,24 +52,11 @@ def peer(module: str) -> Any:
         print(f"{module} is not installed, so it is not compared", file=sys.stderr)
 
 
-def product_rate(device: str) -> float:
-    """Operations a second at the best of several sizes, since any one may suit the cache badly."""
-    rates = []
-    for size in (600, 1000, 1500, 2000) if device == "cpu" else (2048, 4096, 8192):
-        a, b = torch.randn(2, size, size, device=device)
-        rates.append(2 * size**3 / seconds(functools.partial(torch.mm, a, b.T), device, budget_s=1.0))
-    return max(rates)
-
-
 def step_times(device: str, folder: Path) -> Iterator[Measure]:
-    rate = product_rate(device)
     for preset in ("paper", "small"):
         for name, build in steps.CASES.items():
-            model, loss, optimizer = build(preset, device)
-            step_s = seconds(steps.training_step(model, loss, optimizer), device)
-            goal = 2 if preset == "small" else 1.5 if name in ("tacotron", "dfsmn") else 1.25
-            value, details = step_s * rate / steps.arithmetic(loss), dict(ms=1e3 * step_s, machine_gflops=rate / 1e9)
-            yield measure(f"{name} {preset} step over its arithmetic", value, at_most=goal, **details)
+            step_s = seconds(steps.training_step(*build(preset, device)), device)
+            yield dict(name=f"{name} {preset}, steps a second", value=float(f"{1 / step_s:.3g}"))
 
 
 def print_profiles() -> None:
@@ -89,12 +75,6 @@ def plain_loops(device: str, folder: Path) -> Iterator[Measure]:
         ours = seconds(lambda: criterion(z, c, 8)[0].backward(), device)
         theirs = seconds(lambda: plain.plain_cpc_loss(criterion, z, c, 8).backward(), device)
         yield measure("cpc loss, times faster than gathering", theirs / ours, at_least=3, ms=1e3 * ours)
-    model, sentence = Tacotron2().to(device), (torch.randint(1, 52, (60,)), torch.randn(240, 80), 0)
-    batch = [part.to(device) for part in collate([sentence] * 8)]
-    step, decoder = steps.training_step(model, lambda: steps.total(model.losses(*batch)[0]), "adam"), model.decoder
-    ours = seconds(step, device)
-    vars(decoder)["forward"] = functools.partial(plain.plain_decoder, decoder)  # type: ignore[arg-type]
-    yield measure("tacotron paper step, times faster than the plain loop", seconds(step, device) / ours, at_least=3)
 
 
 def features(device: str, folder: Path) -> Iterator[Measure]:

@@ -3,7 +3,6 @@
 A case's `scale` shortens its sequences.
 """
 
-import contextlib
 import re
 import time
 from collections.abc import Callable
@@ -11,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.flop_counter import FlopCounterMode
 
 import train_cpc
 import train_dcnet
@@ -102,18 +100,6 @@ def training_step(model: nn.Module, loss: Callable[[], Tensor], optimizer_name: 
         optimizer.zero_grad()
 
     return step
-
-
-def arithmetic(loss: Callable[[], Tensor]) -> int:
-    """Three times the operations in the forward pass's products and convolutions. The optimiser counts for none."""
-    # Fused recurrent kernels hide their products from the counter.
-    backends: list[Any] = [torch.backends.mkldnn, torch.backends.cudnn]
-    with contextlib.ExitStack() as stack, FlopCounterMode(display=False) as counter:
-        for backend in backends:
-            stack.callback(setattr, backend, "enabled", backend.enabled)
-            backend.enabled = False
-        loss()
-    return 3 * counter.get_total_flops()
 
 
 def profile(step: Callable[[], None], count: int) -> dict[str, float]:

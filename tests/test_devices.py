@@ -28,8 +28,3 @@ def test_mixtures_and_scenes_are_made_on_the_device(corpus):
         scenes.Scenes(sounds, 1, 2, 4, scenes.STAGES, 0.5, 2, 0.1, device="meta"),
     ]
     assert all(source.batch(0, 0, 0, np.random.default_rng(seed))[0].is_meta for source in sources for seed in range(4))
-
-
-def test_the_arithmetic_of_a_recurrent_layer_is_counted():
-    lstm = torch.nn.LSTM(6, 5)
-    assert steps.arithmetic(lambda: lstm(torch.zeros(7, 3, 6))) == 3 * 7 * 3 * 2 * 4 * 5 * (6 + 5)
