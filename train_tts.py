@@ -197,7 +197,7 @@ def main(argv: list[str] | None = None) -> None:
     sizes = run.sizes(model_class, presets, n_symbols=n_symbols, n_speakers=len(speakers), n_mels=settings.n_mels)
     model = model_class(**sizes)
     model.load_state_dict(sentences.statistics(train), strict=False)
-    layers = (tacotron.ConvLayer, diffspeech.Block, diffspeech.GatedLayer)
+    layers = tacotron.BLOCKS + diffspeech.BLOCKS
     run.compile(module for module in model.modules() if isinstance(module, layers))
 
     # Batches: sentences of like length. Tacotron makes r frames a step.

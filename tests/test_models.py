@@ -32,7 +32,8 @@ def test_paper_presets_have_upstreams_parameter_counts():
 
 
 def test_the_two_copies_of_the_aligner_have_not_drifted():
-    for name in ("Aligner", "monotonic_path"):
+    shared = "Aligner cepstra_with_slopes gaussian_log_density monotonic_path relative_positions shifted take"
+    for name in shared.split():
         assert inspect.getsource(getattr(tacotron, name)) == inspect.getsource(getattr(diffspeech, name))
 
 

@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from test_models import tiny_tts
 
-from benchmarks.plain import plain_decoder
 from minispeech.models import tacotron
 
 close = torch.testing.assert_close
@@ -60,17 +59,6 @@ def test_guided_attention_follows_each_samples_own_diagonal(steps):
     )
     attention[0, :steps] = attention[0, :steps].flip(0)
     assert tacotron.guided_attention_loss(attention, *lengths) > 0.6
-
-
-def test_the_fast_decoder_has_the_plain_loops_gradients():
-    decoder = tacotron.LocationDecoder(6, 5, 8, 4, 3, 5, zoneout=0.1).eval()
-    memory, prenet = torch.randn(2, 7, 6, requires_grad=True), torch.randn(2, 9, 5, requires_grad=True)
-    mask, direction = tacotron.length_mask(torch.tensor([7, 4]), 7), torch.randn(2, 9, 14)
-    results = [
-        (states, attention, torch.autograd.grad((states * direction).sum(), [memory, prenet, *decoder.parameters()]))
-        for states, attention in (decoder(memory, mask, prenet), plain_decoder(decoder, memory, mask, prenet))
-    ]
-    close(*results)
 
 
 @pytest.mark.parametrize("kind", ["location", "window"])

@@ -1,23 +1,38 @@
 """VQ-CPC: discrete speech units from contrastive predictive coding.
 
-van Niekerk, Nortje and Kamper 2020, "Vector-quantized neural networks for acoustic unit discovery in the
-ZeroSpeech 2020 challenge". Departures: codes start from data and dead ones are revived; the codebook's averages
-are summed over ranks; the steps from one position share their negatives; and, as options, `spherical` puts vectors
-on a sphere, `warp` and `gain` disguise each frame, `n_negatives=0` makes every frame of the speaker a negative,
-and `spare` excepts the target's neighbours.
+An encoder turns each short stretch of a mel spectrogram into a vector, and the nearest code of a codebook replaces
+it: that is z[t]. An LSTM sums up z[..t] in a context c[t], from which the model must pick z[t + k] out from other
+frames of the same speaker. The voice cannot help with that, so the codes come to stand for what is said.
 
-Axes: B crops (those of one speaker adjacent), T frames at 50 a second, D code width, K prediction steps,
-P = T - K positions that predict.
+The model is from van Niekerk, Nortje and Kamper 2020, "Vector-quantized neural networks for acoustic unit discovery
+in the ZeroSpeech 2020 challenge". Equation numbers are those of the two papers that it joins:
+  [CPC] van den Oord, Li and Vinyals 2018, "Representation Learning with Contrastive Predictive Coding"
+  [VQ]  van den Oord, Vinyals and Kavukcuoglu 2017, "Neural Discrete Representation Learning"
+
+Departures:
+- Codes start from data, and dead ones are revived. `revive=False` turns that off.
+- The K steps predicted from one position share their drawn negatives, and none of their targets' times is drawn.
+- In distributed training, the codebook's averages are taken over all ranks.
+Options, which the `small` preset and its recipe use:
+- `spherical` puts the encoder's vectors on a sphere.
+- `warp` and `gain` augment each frame's frequency axis and level.
+- `n_negatives=0` makes all of the speaker's frames in the batch negatives, and `spare` excepts a target's neighbours.
+
+Axes: B crops (those of one speaker adjacent), M mels, T frames at 50 a second, D code width, K prediction steps,
+P = T - K positions that predict, N negatives.
 
 >>> encoder, criterion = Encoder(channels=64), CPCLoss()
 >>> z, c, vq_loss, perplexity = encoder(torch.randn(6, 80, 64))
 >>> cpc_loss, accuracy = criterion(z, c, n_speakers=2)
 >>> (cpc_loss + vq_loss).backward()
->>> z, c, units = encoder.eval().encode(torch.randn(1, 80, 100))
+>>> z, c, units = encoder.encode(torch.randn(1, 80, 100))
 >>> tuple(units.shape), tuple(accuracy.shape)
 ((1, 50), (6,))
 """
 
+import contextlib
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -32,74 +47,20 @@ PRESETS: dict[str, dict[str, Any]] = {
     "paper": {},
 }
 
+COMMITMENT_WEIGHT = 0.25  # β in [VQ] eq. 3
+FIRST_CODE_RANGE = 1 / 512  # codes start uniform within this of zero
+COUNT_SMOOTHING = 1e-5  # added to every code's count, so that none is ever zero
+# A code's use, as a share of the mean use:
+IN_USE_SHARE = 0.1  # above this it is reported as in use
+DEAD_SHARE = 0.03  # at this or under it is revived
+REVIVED_SHARE = 0.5  # and it starts again from this
 
-def perplexity(counts: Tensor) -> Tensor:
-    """How many equally used codes would give the same entropy."""
-    return torch.special.entr(counts / counts.sum()).sum().exp()
 
-
-class Quantizer(nn.Module):
-    """Nearest codes, kept at the moving average of their inputs."""
-
-    embedding: Tensor
-    ema_count: Tensor
-    ema_weight: Tensor
-
-    def __init__(self, n_codes: int = 512, dim: int = 64, decay: float = 0.999, revive: bool = True) -> None:
-        super().__init__()
-        if n_codes < 1 or not 0 <= decay < 1:
-            raise ValueError("n_codes must be at least 1, and decay from 0 to under 1")
-        self.decay, self.revive = decay, revive
-        self.register_buffer("embedding", torch.empty(n_codes, dim).uniform_(-1 / 512, 1 / 512))
-        self.register_buffer("ema_count", torch.zeros(n_codes))
-        self.register_buffer("ema_weight", self.embedding.clone())
-
-    def nearest(self, x: Tensor) -> Tensor:
-        rows = x.detach().flatten(0, -2).float()
-        with torch.autocast(x.device.type, enabled=False):  # half precision cannot tell near codes apart
-            distances = torch.addmm(self.embedding.square().sum(1), rows, self.embedding.T, alpha=-2)  # less ‖x‖²
-        return distances.min(1).indices.view(x.shape[:-1])
-
-    def in_use(self) -> Tensor:
-        """How many codes have lately had a tenth of the mean use, or more."""
-        return (self.ema_count > 0.1 * self.ema_count.mean()).sum()
-
-    def _revive(self, rows: Tensor) -> None:
-        """Move each code with under 3% of the mean use onto a random input. At first, that is all of them."""
-        picks = rows[torch.randint(len(rows), self.ema_count.shape, device=rows.device)]
-        if dist.is_available() and dist.is_initialized():
-            dist.broadcast(picks, 0)
-        typical = self.ema_count.mean()
-        dead = self.ema_count <= 0.03 * typical
-        fresh_count = torch.where(typical > 0, 0.5 * typical, 1.0)
-        self.ema_count.copy_(torch.where(dead, fresh_count, self.ema_count))
-        self.ema_weight.copy_(torch.where(dead[:, None], fresh_count * picks, self.ema_weight))
-        self.embedding.copy_(torch.where(dead[:, None], picks, self.embedding))
-
-    def _average(self, totals: Tensor) -> None:
-        if dist.is_available() and dist.is_initialized():
-            dist.all_reduce(totals)
-        self.ema_weight.lerp_(totals[:, :-1], 1 - self.decay)
-        n = self.ema_count.lerp_(totals[:, -1], 1 - self.decay).sum()
-        self.ema_count.add_(1e-5).mul_(n / (n + 1e-5 * len(totals)))  # no count is ever zero
-        self.embedding.copy_(self.ema_weight / self.ema_count[:, None])
-
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """(..., D) -> the codes with straight-through gradients, the commitment loss, and the perplexity."""
-        rows = x.detach().flatten(0, -2)
-        if self.training and self.revive:
-            self._revive(rows)
-        units = self.nearest(rows)
-        codes = self.embedding[units].view_as(x)
-        totals = rows.new_zeros(len(self.embedding), rows.shape[1] + 1)  # each code's summed inputs, then their count
-        totals.index_add_(0, units, F.pad(rows, (0, 1), value=1))
-        if self.training:
-            self._average(totals)
-        return x + (codes - x).detach(), 0.25 * F.mse_loss(x, codes), perplexity(totals[:, -1])
+# ---- The paper's method ----
 
 
 class Encoder(nn.Module):
-    """The defaults are the paper's sizes."""
+    """Mels to units and their context. The defaults are the paper's sizes."""
 
     def __init__(
         self,
@@ -109,108 +70,318 @@ class Encoder(nn.Module):
         z_dim: int = 64,
         c_dim: int = 256,
         layers: int = 4,
-        decay: float = 0.999,
+        decay: float = 0.999,  # of the codebook's moving averages
         revive: bool = True,
         spherical: bool = False,
         warp: float = 0.0,  # in training, the largest stretch of a frame's frequency axis, as a share
         gain: float = 0.0,  # in training, the deviation of a frame's random level, in the features' units
     ) -> None:
         super().__init__()
-        self.spherical, self.warp, self.gain = spherical, warp, gain
-        self.conv = nn.Conv1d(n_mels, channels, 4, stride=2, padding=1, bias=False)
-        linears = [*(nn.Linear(channels, channels, bias=False) for _ in range(layers)), nn.Linear(channels, z_dim)]
-        self.layers = nn.Sequential(*(m for linear in linears for m in (nn.LayerNorm(channels), nn.ReLU(), linear)))
-        self.quantizer = Quantizer(n_codes, z_dim, decay, revive)
+        if warp or gain:
+            self.conv: nn.Conv1d = AugmentedConv(n_mels, channels, warp=warp, gain=gain)
+        else:
+            self.conv = nn.Conv1d(n_mels, channels, kernel_size=4, stride=2, padding=1, bias=False)
+        self.layers = nn.Sequential()
+        for _ in range(layers):
+            self.layers += nn.Sequential(nn.LayerNorm(channels), nn.ReLU(), nn.Linear(channels, channels, bias=False))
+        self.layers += nn.Sequential(nn.LayerNorm(channels), nn.ReLU(), nn.Linear(channels, z_dim))
+        self.normalize = OntoSphere() if spherical else nn.Identity()
+        self.quantizer = Quantizer(n_codes, z_dim, decay=decay, revive=revive)
         self.rnn = nn.LSTM(z_dim, c_dim, batch_first=True)
 
-    def _disguise(self, patches: Tensor) -> Tensor:
-        """Give each frame's patch (B, T, 4, mels) a voice and level of its own, so that neither predicts anything."""
-        bins, shape = torch.arange(patches.shape[3], device=patches.device), (*patches.shape[:2], 1, 1)
-        stretch = patches.new_empty(shape).uniform_(-self.warp, self.warp)
-        # The lowest third of the mel scale is linear and scales; the rest is logarithmic and shifts.
-        source = (bins + stretch * (bins + 2).clamp(max=len(bins) // 3)).clamp(0, len(bins) - 1.001)
-        below = source.long().expand(patches.shape)
-        warped = torch.lerp(patches.gather(3, below), patches.gather(3, below + 1), source.frac())
-        return warped + self.gain * torch.randn_like(stretch)
-
     def unquantized(self, mels: Tensor) -> Tensor:
-        """(B, mels, 2T) -> (B, T, D). Frame t sees mel frames 2t - 1 to 2t + 2."""
-        patches = F.pad(mels.mT, (0, 0, 1, 1)).unfold(1, 4, 2).mT
-        if self.training and (self.warp or self.gain):
-            patches = self._disguise(patches)
-        x = self.layers(F.linear(patches.flatten(2), self.conv.weight.mT.flatten(1))).float()  # the convolution
-        return F.normalize(x, dim=2) * x.shape[2] ** 0.5 if self.spherical else x
+        """Mels (B, M, 2T) -> the vectors before quantising (B, T, D). Frame t sees mel frames 2t - 1 to 2t + 2."""
+        x = self.conv(mels).mT  # (B, T, channels)
+        x = self.layers(x)  # (B, T, D)
+        x = x.to(self.quantizer.embedding.dtype)  # back to full precision, under autocast
+        return self.normalize(x)
 
     def forward(self, mels: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Quantised vectors z (B, T, D), context c (B, T, c_dim), the commitment loss, and the perplexity."""
-        z, vq_loss, perplexity = self.quantizer(self.unquantized(mels))
-        return z, self.rnn(z)[0], vq_loss, perplexity
+        """Mels (B, M, 2T) -> codes z (B, T, D), context c (B, T, c_dim), the commitment loss, and the perplexity."""
+        x = self.unquantized(mels)
+        z, vq_loss, batch_perplexity = self.quantizer(x)
+        c, _ = self.rnn(z)
+        return z, c, vq_loss, batch_perplexity
 
     @torch.no_grad()
     def encode(self, mels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """z, c, and the unit ids (B, T)."""
-        units = self.quantizer.nearest(self.unquantized(mels))
-        z = self.quantizer.embedding[units]
-        return z, self.rnn(z)[0], units
+        """z, c, and the unit ids (B, T). In either mode, nothing is augmented and no code moves."""
+        with evaluating(self):
+            units = self.quantizer.nearest(self.unquantized(mels))
+            z = self.quantizer.embedding[units]
+            c, _ = self.rnn(z)
+        return z, c, units
+
+
+class Quantizer(nn.Module):
+    """Replaces each vector by its nearest code. No gradient trains the codes: each is a moving mean of its inputs."""
+
+    embedding: Tensor  # (codes, D): the codebook, e in [VQ]
+    ema_count: Tensor  # (codes,): the moving average of how many inputs chose each code
+    ema_weight: Tensor  # (codes, D): the moving average of their sum
+
+    def __init__(self, n_codes: int = 512, dim: int = 64, decay: float = 0.999, revive: bool = True) -> None:
+        super().__init__()
+        if n_codes < 1 or not 0 <= decay < 1:
+            raise ValueError("n_codes must be at least 1, and decay from 0 to under 1")
+        self.decay = decay
+        self.revive = revive
+        self.register_buffer("embedding", torch.empty(n_codes, dim).uniform_(-FIRST_CODE_RANGE, FIRST_CODE_RANGE))
+        self.register_buffer("ema_count", torch.zeros(n_codes))
+        self.register_buffer("ema_weight", self.embedding.clone())
+
+    def nearest(self, x: Tensor) -> Tensor:
+        """(..., D) -> the id of the nearest code (...): [VQ] eq. 2."""
+        rows = x.detach().flatten(0, -2).to(self.embedding.dtype)  # (rows, D)
+        with torch.autocast(x.device.type, enabled=False):  # half precision cannot tell near codes apart
+            # ‖x - e‖² without ‖x‖², which is the same for every code: ‖e‖² - 2 x·e
+            distances = torch.addmm(self.embedding.square().sum(1), rows, self.embedding.T, alpha=-2)  # (rows, codes)
+        return distances.min(1).indices.view(x.shape[:-1])
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """(..., D) -> the codes (..., D), the commitment loss, and the perplexity. In training the codebook moves."""
+        rows = x.detach().flatten(0, -2)  # (rows, D)
+        if self.training and self.revive:
+            self._revive_dead_codes(rows)
+
+        units = self.nearest(rows)
+        codes = self.embedding[units].view_as(x)
+        # How many rows chose each code. bincount would make the CPU wait for a GPU.
+        counts = torch.zeros_like(self.ema_count).index_add(0, units, self.ema_count.new_ones(len(units)))
+        if self.training:
+            sums = torch.zeros_like(self.ema_weight).index_add(0, units, rows)
+            self._update_codebook(counts, sums)
+
+        commitment_loss = COMMITMENT_WEIGHT * F.mse_loss(x, codes)  # the last term of [VQ] eq. 3
+        z = x + (codes - x).detach()  # straight through: the codes' values, with the gradient going to x
+        return z, commitment_loss, perplexity(counts)
+
+    def in_use(self) -> Tensor:
+        """How many codes have lately had more than a tenth of the mean use."""
+        return (self.ema_count > IN_USE_SHARE * self.ema_count.mean()).sum()
+
+    def _update_codebook(self, counts: Tensor, sums: Tensor) -> None:
+        """Move each code to the moving mean of the inputs that chose it: [VQ] appendix A.1."""
+        if is_distributed():
+            counts = counts.clone()  # the caller's are for this rank's batch
+            dist.all_reduce(counts)
+            dist.all_reduce(sums)
+        self.ema_count.lerp_(counts, 1 - self.decay)
+        self.ema_weight.lerp_(sums, 1 - self.decay)
+
+        total = self.ema_count.sum()
+        smoothed = self.ema_count + COUNT_SMOOTHING
+        self.ema_count.copy_(smoothed * total / smoothed.sum())
+        self.embedding.copy_(self.ema_weight / self.ema_count[:, None])
+
+    def _revive_dead_codes(self, rows: Tensor) -> None:
+        """A departure: move each code that is hardly used onto a random input. At first, that is all of them."""
+        picks = torch.randint(len(rows), self.ema_count.shape, device=rows.device)
+        new_codes = rows[picks]  # (codes, D)
+        if is_distributed():
+            dist.broadcast(new_codes, src=0)  # every rank must keep the same codebook
+
+        mean_count = self.ema_count.mean()
+        dead = self.ema_count <= DEAD_SHARE * mean_count
+        new_count = torch.where(mean_count > 0, REVIVED_SHARE * mean_count, 1.0)
+        self.ema_count.copy_(torch.where(dead, new_count, self.ema_count))
+        self.ema_weight.copy_(torch.where(dead[:, None], new_count * new_codes, self.ema_weight))
+        self.embedding.copy_(torch.where(dead[:, None], new_codes, self.embedding))
 
 
 class CPCLoss(nn.Module):
-    """From c[t], pick z[t + k] out from other frames of the same speaker, so that knowing the voice cannot help."""
+    """InfoNCE: from c[t], pick z[t + k] out from negatives of the same speaker, for each k from 1 to `n_steps`."""
 
     def __init__(
-        self, z_dim: int = 64, c_dim: int = 256, n_steps: int = 6, n_negatives: int = 17, spare: int = 0
+        self,
+        z_dim: int = 64,
+        c_dim: int = 256,
+        n_steps: int = 6,
+        n_negatives: int = 17,  # 0 takes all of the speaker's frames in the batch
+        spare: int = 0,  # frames on each side of a target that are never its negatives
     ) -> None:
         super().__init__()
-        self.n_negatives, self.spare = n_negatives, spare
-        self.predictors = nn.ModuleList(nn.Linear(c_dim, z_dim) for _ in range(n_steps))
-
-    def _against_all(self, predicted: Tensor, z: Tensor, crops: int) -> tuple[Tensor, Tensor]:
-        """Scores (B, P, K, crops · T) for all the speaker's frames, and where the target is among them (B, P, K, 1)."""
-        (batch, frames, dim), steps = z.shape, len(self.predictors)
-        scores = (predicted.reshape(batch // crops, -1, dim) @ z.reshape(batch // crops, -1, dim).mT).float()
-        future = torch.arange(1, frames, device=z.device).unfold(0, steps, 1)[..., None]
-        true = future + frames * torch.arange(crops, device=z.device)[:, None, None, None]  # the same for each speaker
-        if self.spare:  # a target's neighbours are mostly the same phone, which should not be told from itself
-            columns = torch.arange(crops * frames, device=z.device)
-            near = (columns != true) & ((columns - true).abs() <= self.spare) & (columns // frames == true // frames)
-            scores = scores - 1e4 * near.flatten(0, 2)
-        return scores.view(*predicted.shape[:3], -1), true.repeat(batch // crops, 1, 1, 1)
-
-    def _against_drawn(
-        self, predicted: Tensor, z: Tensor, crops: int, negatives: tuple[Tensor, Tensor] | None
-    ) -> tuple[Tensor, Tensor]:
-        """Scores (B, P, K, 1 + negatives), the target first. The K steps share a draw, so K times fewer are fetched."""
-        (batch, positions, steps, _), frames = predicted.shape, z.shape[1]
-        own = torch.arange(batch, device=z.device)[:, None, None]
-        future = torch.arange(1, frames, device=z.device).unfold(0, steps, 1)  # (P, K)
-        if negatives:
-            crop, frame = (index.permute(1, 3, 0, 2).flatten(2) for index in negatives)
-        else:
-            shape, choices = (batch, positions, self.n_negatives), max(frames - steps - 2 * self.spare, 1)
-            crop = torch.randint(crops, shape, device=z.device)
-            frame = (future[:, -1:] + self.spare + 1 + torch.randint(choices, shape, device=z.device)) % frames
-        rows = torch.cat([own * frames + future, (own - own % crops + crop % crops) * frames + frame], 2)
-        scores = (predicted @ z.flatten(0, 1).index_select(0, rows.flatten()).unflatten(0, rows.shape).mT).float()
-        true, false = scores[..., :steps].diagonal(0, 2, 3), scores[..., steps:]
-        false = false.unflatten(3, (steps, -1)).diagonal(0, 2, 3).mT if negatives else false
-        return torch.cat([true[..., None], false], 3), rows.new_zeros(batch, positions, steps, 1)
+        self.n_negatives = n_negatives
+        self.spare = spare
+        self.predictors = nn.ModuleList(nn.Linear(c_dim, z_dim) for _ in range(n_steps))  # W_k in [CPC] eq. 3
 
     def forward(
         self, z: Tensor, c: Tensor, n_speakers: int = 1, negatives: tuple[Tensor, Tensor] | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The loss, and the accuracy of each step (K,); a tie is wrong.
+        """z (B, T, D) and c (B, T, c_dim) -> the loss, and the accuracy of each step (K,); a tie is wrong.
 
-        `negatives` fixes the draw: crop and frame indices into z, each (K, B, negatives, P).
+        The batch holds `n_speakers` equal groups of crops, one after another. `negatives` gives the draw, in place
+        of a random one: indices of a crop of the same speaker and of a frame, each (K, B, N, P).
         """
-        crops, context = len(z) // n_speakers, c[:, : z.shape[1] - len(self.predictors)].contiguous()
-        weight, bias = (torch.cat(parts) for parts in zip(*(p.parameters() for p in self.predictors), strict=True))
-        scale = z.shape[2] ** -0.5
-        predicted = F.linear(context, scale * weight, scale * bias).unflatten(2, (-1, z.shape[2]))  # (B, P, K, D)
-        if negatives or self.n_negatives:
-            scores, true = self._against_drawn(predicted, z, crops, negatives)
+        batch_size, n_frames, z_dim = z.shape
+        n_crops = batch_size // n_speakers  # of each speaker
+        n_positions = n_frames - len(self.predictors)
+
+        # [CPC] eq. 3: the score of a candidate z is z·W_k c[t]. Over √D, its size does not grow with the width.
+        context = c[:, :n_positions].contiguous()
+        predicted = torch.stack([predictor(context) for predictor in self.predictors], dim=2)  # (B, P, K, D)
+        predicted = predicted / math.sqrt(z_dim)
+
+        # Each gives the candidates' scores (B, P, K, candidates), and which of them is the target (B, P, K).
+        if negatives:
+            scores, target = score_given_negatives(predicted, z, n_crops, negatives)
+        elif self.n_negatives:
+            scores, target = score_shared_negatives(predicted, z, n_crops, self.n_negatives, self.spare)
         else:
-            scores, true = self._against_all(predicted, z, crops)
+            scores, target = score_all_frames(predicted, z, n_crops, self.spare)
+        scores = scores.to(z.dtype)  # back to full precision, under autocast
+        loss = F.cross_entropy(scores.flatten(0, 2), target.flatten())  # [CPC] eq. 4
+
         with torch.no_grad():
-            rivals = scores.scatter(3, true, -torch.inf).amax(3, keepdim=True)
-            accuracy = (scores.gather(3, true) > rivals).float().mean((0, 1, 3))
-        return F.cross_entropy(scores.flatten(0, 2), true.flatten()), accuracy
+            target_score = scores.gather(3, target[..., None])[..., 0]
+            best_negative = scores.scatter(3, target[..., None], -torch.inf).amax(3)
+            accuracy = (target_score > best_negative).to(z.dtype).mean((0, 1))
+        return loss, accuracy
+
+
+def score_given_negatives(
+    predicted: Tensor, z: Tensor, n_crops: int, negatives: tuple[Tensor, Tensor]
+) -> tuple[Tensor, Tensor]:
+    """The paper's form, where every step has negatives of its own: scores (B, P, K, 1 + N), the target's first."""
+    crop, frame = (index.permute(1, 3, 0, 2) for index in negatives)  # (B, P, K, N)
+    own_crop = torch.arange(len(z), device=z.device)[:, None, None, None]
+    first_crop = own_crop // n_crops * n_crops  # of the same speaker
+
+    positive = z[own_crop, target_frames(predicted)[..., None]]  # (B, P, K, 1, D)
+    negative = z[first_crop + crop % n_crops, frame]  # (B, P, K, N, D)
+    candidates = torch.cat([positive, negative], dim=3)
+    scores = (candidates * predicted[:, :, :, None]).sum(4)
+    return scores, frame.new_zeros(scores.shape[:3], dtype=torch.long)
+
+
+def target_frames(predicted: Tensor) -> Tensor:
+    """For predictions (B, P, K, D), the frame t + k that each is about (P, K)."""
+    _, n_positions, n_steps, _ = predicted.shape
+    t = torch.arange(n_positions, device=predicted.device)
+    k = torch.arange(1, n_steps + 1, device=predicted.device)
+    return t[:, None] + k
+
+
+def perplexity(counts: Tensor) -> Tensor:
+    """From how often each code was used (codes,): how many equally used codes would give the same entropy."""
+    p = counts / counts.sum()
+    log_p = torch.where(p > 0, p, 1).log()  # an unused code adds nothing
+    return torch.exp(-(p * log_p).sum())
+
+
+# ---- Our variants ----
+
+
+def score_shared_negatives(
+    predicted: Tensor, z: Tensor, n_crops: int, n_negatives: int, spare: int
+) -> tuple[Tensor, Tensor]:
+    """Scores (B, P, K, 1 + N), the target's first. The K steps share one draw, so K times fewer vectors are fetched."""
+    batch_size, n_positions, n_steps, _ = predicted.shape
+    n_frames = z.shape[1]
+    future = target_frames(predicted)  # (P, K)
+
+    # Draw a crop, and a frame that is clear of all K targets: count on from the last of them, round the crop's end.
+    shape = (batch_size, n_positions, n_negatives)
+    n_clear = max(n_frames - n_steps - 2 * spare, 1)
+    first_clear = future[:, -1:] + spare + 1  # (P, 1)
+    crop = torch.randint(n_crops, shape, device=z.device)
+    frame = (first_clear + torch.randint(n_clear, shape, device=z.device)) % n_frames
+
+    # Fetch the K targets and the N negatives, as rows of the flattened batch.
+    own_crop = torch.arange(batch_size, device=z.device)[:, None, None]
+    first_crop = own_crop // n_crops * n_crops  # of the same speaker
+    positive_rows = own_crop * n_frames + future  # (B, P, K)
+    negative_rows = (first_crop + crop) * n_frames + frame  # (B, P, N)
+    rows = torch.cat([positive_rows, negative_rows], dim=2)
+    candidates = z.flatten(0, 1).index_select(0, rows.flatten()).unflatten(0, rows.shape)  # (B, P, K + N, D)
+
+    # Score them all, and keep for each step its own target and the negatives.
+    scores = predicted @ candidates.mT  # (B, P, K, K + N)
+    positive = scores[..., :n_steps].diagonal(dim1=2, dim2=3)  # (B, P, K)
+    scores = torch.cat([positive[..., None], scores[..., n_steps:]], dim=3)
+    return scores, torch.zeros_like(positive_rows)
+
+
+def score_all_frames(predicted: Tensor, z: Tensor, n_crops: int, spare: int) -> tuple[Tensor, Tensor]:
+    """Scores (B, P, K, crops·T) for all of the speaker's frames, which takes one matrix product and no draw."""
+    batch_size, n_frames, z_dim = z.shape
+    n_speakers = batch_size // n_crops
+    queries = predicted.reshape(n_speakers, -1, z_dim)  # (speakers, crops·P·K, D)
+    candidates = z.reshape(n_speakers, -1, z_dim)  # (speakers, crops·T, D)
+    scores = queries @ candidates.mT
+
+    crop_start = n_frames * torch.arange(n_crops, device=z.device)
+    target = crop_start[:, None, None] + target_frames(predicted)  # (crops, P, K), the same for every speaker
+    if spare:  # a target's neighbours are mostly the same phone, which should not be told from itself
+        column = torch.arange(n_crops * n_frames, device=z.device)
+        target_column = target.view(-1, 1)  # (crops·P·K, 1)
+        distance = (column - target_column).abs()
+        same_crop = column // n_frames == target_column // n_frames
+        neighbour = same_crop & (distance > 0) & (distance <= spare)
+        scores = scores + torch.where(neighbour, -torch.inf, 0.0)
+    return scores.view(*predicted.shape[:3], -1), target.repeat(n_speakers, 1, 1)
+
+
+class AugmentedConv(nn.Conv1d):
+    """The encoder's convolution, which in training gives each output frame's input a voice and level of its own.
+
+    Neither then helps to predict the next frame. Neighbouring frames' inputs overlap, so they are augmented here,
+    as patches, and not beforehand in the spectrogram.
+    """
+
+    def __init__(self, n_mels: int, channels: int, warp: float, gain: float) -> None:
+        super().__init__(n_mels, channels, kernel_size=4, stride=2, padding=1, bias=False)
+        self.warp = warp
+        self.gain = gain
+
+    def forward(self, mels: Tensor) -> Tensor:
+        """(B, M, 2T) -> (B, channels, T)."""
+        if not self.training:
+            return super().forward(mels)
+        padded = F.pad(mels.mT, (0, 0, 1, 1))  # (B, 2T + 2, M)
+        patches = padded.unfold(1, size=4, step=2).mT  # (B, T, 4, M)
+        patches = self._warp_frequencies(patches)
+        patches = patches + self.gain * torch.randn_like(patches[:, :, :1, :1])
+        kernel = self.weight.mT.flatten(1)  # (channels, 4·M): on patches, a convolution is a linear map
+        return F.linear(patches.flatten(2), kernel).mT
+
+    def _warp_frequencies(self, patches: Tensor) -> Tensor:
+        """Stretch each patch's frequencies by a random share, as a longer or shorter vocal tract would."""
+        batch_size, n_frames, _, n_mels = patches.shape
+        stretch = patches.new_empty(batch_size, n_frames, 1, 1).uniform_(-self.warp, self.warp)
+
+        # The lowest third of the mel scale is linear, so a bin there moves in proportion to its frequency (the first
+        # lies about two bins above 0 Hz). The rest is logarithmic, and moves as one.
+        bins = torch.arange(n_mels, device=patches.device)
+        shift = stretch * (bins + 2).clamp(max=n_mels // 3)  # (B, T, 1, M)
+        source = (bins + shift).clamp(0, n_mels - 1.001)  # just under the last bin, so that a bin above it exists
+
+        below = source.long().expand_as(patches)
+        return torch.lerp(patches.gather(3, below), patches.gather(3, below + 1), source.frac())
+
+
+class OntoSphere(nn.Module):
+    """Scales each vector to a mean square of 1, so that codes differ in direction alone."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.normalize(x, dim=-1) * math.sqrt(x.shape[-1])
+
+
+# ---- Helpers ----
+
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode for a while. Afterwards each layer has the mode that it had."""
+    training = [layer for layer in model.modules() if layer.training]
+    for layer in training:
+        layer.training = False
+    try:
+        yield
+    finally:
+        for layer in training:
+            layer.training = True
