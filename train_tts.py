@@ -12,6 +12,7 @@ from torch import Tensor
 from minispeech import audio, flags
 from minispeech.data import sentences
 from minispeech.data.clips import Clips
+from minispeech.data.kept import show_trimming
 from minispeech.data.sentences import SentenceBatch, SentenceBatches
 from minispeech.errors import InputError, clean_exit
 from minispeech.features import MELS, MelSettings, griffin_lim
@@ -224,6 +225,9 @@ def main(argv: list[str] | None = None) -> None:
     if has_second_stage:
         schedule = two_stage_schedule(args, run, began=lambda: trainer.extra.get("first_stage_steps", 0))
     trainer = run.trainer(model, run.optimizer(model), schedule, config=config, rows=rows)
+    if trainer.is_writer and not run.resuming:
+        with trainer.samples() as folder:
+            show_trimming(folder, train)
 
     # A short validation comes first, so that a mistake in it shows at once.
     if trainer.validation_due:

@@ -263,3 +263,9 @@ def test_the_second_stage_has_its_own_rate_and_decay_across_a_resume(corpus, tmp
     for resume in ([], ["--resume", tmp_path / "step-00000007.pt"]):
         train("diffspeech", corpus, tmp_path, *options.split(), *resume)
         assert [row["lr"] for row in checkpoint.read_log(tmp_path) if "lr" in row] == pytest.approx(expected)
+
+
+def test_a_run_shows_what_trimming_kept(trained):
+    samples = trained("diffspeech").parent / "samples"
+    last_end_s = float((samples / "kept.txt").read_text().splitlines()[-1].split()[1])
+    assert sf.info(samples / "kept.wav").duration > last_end_s > 0 and (samples / "kept.png").exists()

@@ -101,6 +101,7 @@ def test_no_digit_is_left_and_no_text_fails():
         "Mr. Lee met Dr. Wu.|They left at 3 p.m.|It cost $3.50!|Why?",
         'J. A. Smith, of the U.S. Army, asked "Why?" and left.|"Go."|(He did.)|No. 5 won.|No.|Not yet.',
         "Pears, plums, etc.|The rest, e.g. Kent's, went in 1987.|Sad.",
+        "no capitals here.|mr. lee came.|good.",
     ],
 )
 def test_sentences_end_where_a_reader_would_stop(line):

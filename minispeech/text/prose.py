@@ -56,9 +56,14 @@ def is_ordinal(word: str, language: str | None) -> bool:
     return language in ORDINAL_DOT_LANGUAGES and re.fullmatch(r"\d{1,2}\.", word) is not None
 
 
-def _ends_sentence(word: str, following: str, language: str | None) -> bool:
-    """Whether `word`, which ends in a sentence's mark, is the last before the text `following`."""
-    if following.lstrip("\"'“‘([")[:1].islower():  # "Why?" he asked.
+def _starts_in_lower_case(text: str) -> bool:
+    return text.lstrip("\"'“‘([")[:1].islower()
+
+
+def _ends_sentence(sentence: str, following: str, language: str | None) -> bool:
+    """Whether the mark at the end of `sentence` really ends it, given the text `following`."""
+    word = sentence.split()[-1]
+    if _starts_in_lower_case(following) and not _starts_in_lower_case(sentence):  # "Why?" he asked.
         return False
     if _bare(word) in LEADING and word.endswith("."):
         return False
@@ -75,10 +80,10 @@ def _split(text: str, language: str | None) -> Iterator[str]:
     """The sentences of one paragraph with single spaces. The last may be unfinished."""
     start = 0
     for mark in SENTENCE_END.finditer(text):
-        word = text[start : mark.end()].split()[-1]
+        sentence = text[start : mark.end()].rstrip()
         following = text[mark.end() : mark.end() + 20]
-        if following and _ends_sentence(word, following, language):
-            yield text[start : mark.end()].rstrip()
+        if following and _ends_sentence(sentence, following, language):
+            yield sentence
             start = mark.end()
     yield text[start:]
 
@@ -87,7 +92,8 @@ def _bounded(text: str, ends: str) -> Iterator[Sentence]:
     start = 0
     while len(text) - start > MAX_SENTENCE_CHARACTERS:
         window = text[start : start + MAX_SENTENCE_CHARACTERS]
-        length = window.rfind(", ") + 1 or window.rfind(" ") + 1 or len(window)
+        gaps = list(re.finditer(", ", window)) or list(re.finditer(r"[^.] ", window))  # not after "Mr."
+        length = gaps[-1].end() if gaps else len(window)
         yield Sentence(window[:length].strip(), "clause")
         start += length
     yield Sentence(text[start:].strip(), ends)
