@@ -42,3 +42,43 @@ def test_dfsmn_losses_match_their_formulas():
 
     false_alarms = sum((1 - best(b, k)).log() for b, k in [(0, 1), (1, 0), (1, 1)])
     close(dfsmn.detection_loss(logits, labels, n_states=2), -(best(0, 0).log() + 5 * false_alarms) / 2)
+
+
+@pytest.mark.parametrize("margin", [10, 30, 200, 1e4])
+@pytest.mark.parametrize("said", [False, True])
+def test_a_very_confident_mistake_keeps_its_loss_and_gradient(margin, said):
+    """Two frames of two states, each `margin` nats on the wrong side of filler."""
+    logits = torch.tensor([[[0, 1.0, -1e6], [0, -1e6, 1]]])
+    logits = torch.where(logits == 1, -margin if said else margin, logits).requires_grad_()
+    loss = dfsmn.detection_loss(logits, torch.tensor([[1, 2]]) if said else torch.zeros(1, 2), n_states=2)
+    loss.backward()
+    weight = 1 if said else 5
+    assert loss.item() == pytest.approx(weight * margin, rel=1e-4)
+    assert logits.grad[0, :, 1:].diag().tolist() == pytest.approx([-0.5 if said else 2.5] * 2, rel=1e-3)
+
+
+def test_the_losses_are_exact_in_double_precision():
+    model = dfsmn.DFSMN(3, 5, 4, 2, left=2, n_units=2).double()
+    features, labels = torch.randn(2, 5, 2, 3).double(), torch.tensor([[0, 1, 2, 0, 0], [0] * 5])
+
+    def loss(x):
+        return dfsmn.frame_loss(model(x), labels) + dfsmn.detection_loss(model(x), labels, n_states=2)
+
+    assert torch.autograd.gradcheck(loss, features.requires_grad_(), fast_mode=True)
+    assert torch.autograd.gradgradcheck(loss, features, fast_mode=True)
+
+
+def test_streaming_calls_the_layers():
+    model = dfsmn.DFSMN(3, 5, 4, 2, left=2, right=0, n_units=2)
+    for layer in (model.units[0].shrink, model.units[1].expand):
+        layer.register_forward_hook(lambda _, __, output: 3 * output)
+    x = torch.randn(6, 1, 3)
+    close(model.stream(x, torch.ones(6), model.empty_cache(1))[0], model(x[None])[0])
+
+
+def test_names_labels_and_scores_agree_on_the_classes():
+    names = dfsmn.class_names(["a", "b"], 3)
+    assert names[dfsmn.FILLER] == "filler" and names[dfsmn.state_class(1, 2, 3)] == "b 3/3"
+    assert dfsmn.by_state(torch.arange(7), 3).tolist() == [
+        [dfsmn.state_class(k, s, 3) for s in range(3)] for k in (0, 1)
+    ]

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils import parametrizations, prune
 from torch.optim import swa_utils
 
-from minispeech.models import cpc, diffspeech, tacotron
+from minispeech.models import cpc, dfsmn, diffspeech, tacotron
 
 close = torch.testing.assert_close
 
@@ -70,9 +70,20 @@ def diffspeech_row(**options):
     return Row(build, loss, generate, exact=False)
 
 
+def dfsmn_row(**options):
+    def loss(model, dtype):
+        logits = model(torch.randn(2, 6, 2, 3, dtype=dtype))
+        labels = torch.tensor([[0, 1, 2, 0, 0, 0], [0, 0, 3, 0, 0, 0]])
+        return dfsmn.frame_loss(logits, labels) + dfsmn.detection_loss(logits, labels, n_states=2)
+
+    return Row(lambda: dfsmn.DFSMN(3, 5, width=6, memory_width=4, left=2, n_units=2, **options), loss)
+
+
 ROWS = {
     "cpc paper": cpc_row(n_negatives=3),
     "cpc small": cpc_row(n_negatives=0, spherical=True, warp=0.1, gain=0.4),
+    "dfsmn paper": dfsmn_row(select_after=1),
+    "dfsmn small": dfsmn_row(residual=True),
     "tacotron paper": tacotron_row("location"),
     "tacotron small": tacotron_row("window"),
     "diffspeech paper": diffspeech_row(),

@@ -1,8 +1,19 @@
-"""DFSMN for far-field keyword spotting, with its loss and decoder.
+"""DFSMN for far-field keyword spotting, with its losses and decoder.
 
-Zhang et al. 2018, "Deep-FSMN for Large Vocabulary Continuous Speech Recognition", with the channel
-selection of ModelScope's far-field keyword model (V2). Departures: `residual` adds a skip round each
-unit, the inputs are standardised inside the model, and `keyword_scores` replaces a closed decoder.
+Zhang et al. 2018, "Deep-FSMN for Large Vocabulary Continuous Speech Recognition" (arXiv:1803.05030). Each unit
+projects its input h down, adds a learnt filter over time to each dimension, and expands again:
+
+    p[t] = V h[t]                                                     the projection
+    m[t] = p[t] + Σ a[i] ⊙ p[t - i] + Σ c[j] ⊙ p[t + j]               the memory block: 0 ≤ i ≤ N₁, 1 ≤ j ≤ N₂
+    h'[t] = ReLU(U m[t] + d)                                          the next hidden layer
+
+Here N₁ is `left` - 1 and N₂ is `right`. As in ModelScope's far-field keyword model (V2), every microphone goes
+through the same first units, and an elementwise maximum then merges them.
+
+Departures from the paper, as in V2: the filters' strides are 1, V has no bias, no skip joins one memory block to the
+next, and one linear layer follows the last unit.
+Departures from V2: `residual` adds a skip round each unit; the inputs are standardised inside the model; keywords
+share no classes; `keyword_scores` replaces a closed decoder; and `detection_loss` is ours.
 
 Axes: B batch, T frames, C microphones, F features, P memory width, K keywords, S states of a keyword.
 Class 0 is filler, and state s of keyword k is class 1 + k·S + s.
@@ -15,55 +26,84 @@ Class 0 is filler, and state s of keyword k is class 1 + k·S + s.
 ((3, 50, 9), (50, 2))
 """
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-__all__ = ["DFSMN", "PRESETS", "detection_loss", "frame_loss", "keyword_scores"]
+__all__ = ["DFSMN", "PRESETS", "class_names", "detection_loss", "frame_loss", "keyword_scores", "spoken"]
 
-MAX_GAP_ROWS = 12  # between two states of a keyword, in training and in detection
 PRESETS: dict[str, dict[str, Any]] = {
     "small": dict(width=152, memory_width=80, left=6, right=1, n_units=5, select_after=0, residual=True),
     "paper": dict(width=144, memory_width=68, left=16, right=1, n_units=5, select_after=4, residual=False),
 }
+MIN_STD = 0.1  # so that a feature which never varies is not blown up
+MAX_GAP_ROWS = 12  # frames between two states of a keyword, in training and in detection
+FALSE_ALARM_WEIGHT = 5  # in misses: keywords are far rarer in use than in training
+CERTAIN_LOG_ODDS = 20  # above this, 1 - p equals exp(-log odds) to nine digits
+
+
+# The network
 
 
 class Unit(nn.Module):
-    """Shrink, add a learnt filter over time for each dimension, expand."""
+    """Projection, memory block and expansion."""
 
     present: Tensor
 
     def __init__(self, width: int, memory_width: int, left: int, right: int, residual: bool) -> None:
         super().__init__()
-        self.left, self.right, self.residual = left, right, residual
-        self.shrink = nn.Linear(width, memory_width, bias=False)
-        self.taps = nn.Parameter(torch.randn(memory_width, 1, left + right) / (3 * (left + right)) ** 0.5)
-        self.expand = nn.Linear(memory_width, width)
-        itself = torch.eye(left + right)[left - 1]  # the taps that pass the present frame through
-        self.register_buffer("present", itself, persistent=False)
+        self.left = left
+        self.right = right
+        self.residual = residual
+        n_taps = left + right
+        self.shrink = nn.Linear(width, memory_width, bias=False)  # V
+        self.taps = nn.Parameter(torch.randn(memory_width, 1, n_taps) / math.sqrt(3 * n_taps))  # a, then c, in time
+        self.expand = nn.Linear(memory_width, width)  # U and d
+        # Adding 1 to the present frame's tap gives the memory block's lone p[t].
+        self.register_buffer("present", torch.eye(n_taps)[left - 1], persistent=False)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, h: Tensor) -> Tensor:
         """(B, T, width) -> the same."""
-        shrunk = F.pad(self.shrink(x), (0, 0, self.left - 1, self.right))
-        kernel = (self.taps + self.present)[..., None]
-        # Laid out as a channels-last image, one pixel wide, which needs no copy and has the quickest CPU kernel.
-        memory = F.conv2d(shrunk[:, :, None].permute(0, 3, 1, 2), kernel, groups=len(kernel))
-        y = self.expand(memory.permute(0, 2, 3, 1).flatten(1, 2)).relu()
-        return x + y if self.residual else y
+        p = self.shrink(h)  # (B, T, P)
+        p = F.pad(p, (0, 0, self.left - 1, self.right))  # zeros before and after the recording
+        out = self.expand(self._memory(p)).relu()
+        return h + out if self.residual else out
 
-    def stream(self, x: Tensor, real: Tensor, past: Tensor, waiting: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """`forward` on (T, C, width), `right` frames late. Frames that are not `real` stand for its zero padding."""
-        # On a few frames the time goes in calls, so there is no convolution, and the layers' weights are used directly.
-        count, expand = x.shape[0], self.expand
-        shrunk, delayed = torch.cat([past, F.linear(x, self.shrink.weight) * real]), torch.cat([waiting, x])
-        memory = torch.linalg.vecdot(shrunk.unfold(0, self.left + self.right, 1), (self.taps + self.present).squeeze(1))
-        y = F.linear(memory, expand.weight, expand.bias).relu_()
-        return delayed[:count] + y if self.residual else y, shrunk[count:], delayed[count:]
+    def _memory(self, p: Tensor) -> Tensor:
+        """(B, left - 1 + T + right, P) -> (B, T, P): a depthwise convolution over time."""
+        # As an image one pixel wide, p is already channels-last, which needs no copy and has the quickest CPU kernel.
+        image = p[:, :, None].permute(0, 3, 1, 2)  # (B, P, padded T, 1)
+        kernel = (self.taps + self.present)[..., None]  # (P, 1, taps, 1)
+        m = F.conv2d(image, kernel, groups=len(kernel))  # (B, P, T, 1)
+        return m.permute(0, 2, 3, 1).flatten(1, 2)
+
+    def stream(self, h: Tensor, real: Tensor, past_p: Tensor, past_h: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """`forward` on (T, C, width), `right` frames late; then the next `past_p` and `past_h`.
+
+        Frames that are not `real` (T, 1, 1) stand for the zero padding.
+        """
+        n_frames = h.shape[0]
+        p = torch.cat([past_p, self.shrink(h) * real])
+        h = torch.cat([past_h, h])  # the skip waits for the look-ahead too
+        # On a few frames, a dot product costs less than setting up a convolution.
+        windows = p.unfold(0, self.left + self.right, 1)  # (T, C, P, taps)
+        m = torch.linalg.vecdot(windows, (self.taps + self.present).squeeze(1))  # (T, C, P)
+        out = self.expand(m).relu()
+        if self.residual:
+            out = h[:n_frames] + out
+        return out, p[n_frames:], h[n_frames:]
 
 
 class DFSMN(nn.Module):
+    """Labels each frame of any number of microphones as filler or as a state of a keyword.
+
+    Call `standardize` before training. `delay` is the look-ahead, in frames.
+    """
+
     mean: Tensor
     std: Tensor
 
@@ -82,7 +122,8 @@ class DFSMN(nn.Module):
         super().__init__()
         if not 0 <= select_after < n_units or left < 1:
             raise ValueError(f"select_after must be from 0 to {n_units - 1}, and left at least 1")
-        self.select_after, self.delay = select_after, n_units * right
+        self.select_after = select_after
+        self.delay = n_units * right
         self.register_buffer("mean", torch.zeros(n_features))
         self.register_buffer("std", torch.ones(n_features))
         self.input = nn.Linear(n_features, width)
@@ -91,22 +132,28 @@ class DFSMN(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         """(B, T, C, F) -> logits (B, T, classes). All microphones share the weights."""
-        x = self.input((features.transpose(1, 2).flatten(0, 1) - self.mean) / self.std).relu()  # (B·C, T, width)
+        n_mics = features.shape[2]
+        x = features.transpose(1, 2).flatten(0, 1)  # (B·C, T, F)
+        h = self.input((x - self.mean) / self.std).relu()  # (B·C, T, width)
         for index, unit in enumerate(self.units):
-            x = unit(x)
-            if index == self.select_after and features.shape[2] > 1:
-                x = x.unflatten(0, (len(features), -1)).amax(1)
-        return self.decision(x)
+            h = unit(h)
+            if index == self.select_after and n_mics > 1:
+                h = h.unflatten(0, (-1, n_mics)).amax(1)  # (B, T, width): channel selection
+        return self.decision(h)
+
+    def standardize(self, sample: Tensor) -> None:
+        """Set the mean and deviation by which inputs are standardised, from typical features (frames, F)."""
+        self.mean.copy_(sample.mean(0))
+        self.std.copy_(sample.std(0).clamp(min=MIN_STD))
 
     def empty_cache(self, channels: int) -> list[Tensor]:
-        cache = [self.mean.new_zeros(self.delay, 1, 1)]  # which of the latest frames were real
+        """The cache for the first call of `stream`: which of the latest frames were real, then two tensors a unit."""
+        cache = [self.mean.new_zeros(self.delay, 1, 1)]
         for index, unit in enumerate(self.units):
-            mics = channels if index <= self.select_after else 1
-            memory_width, width = unit.shrink.weight.shape
-            cache += [
-                self.mean.new_zeros(unit.left - 1 + unit.right, mics, memory_width),
-                self.mean.new_zeros(unit.right, mics, width),
-            ]
+            n_mics = channels if index <= self.select_after else 1
+            past_p = self.mean.new_zeros(unit.left - 1 + unit.right, n_mics, unit.shrink.out_features)
+            past_h = self.mean.new_zeros(unit.right, n_mics, unit.shrink.in_features)
+            cache += [past_p, past_h]
         return cache
 
     def stream(self, features: Tensor, real: Tensor, cache: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
@@ -114,21 +161,59 @@ class DFSMN(nn.Module):
 
         `real` (T,) is 1 for audio. To get the last logits out, send `self.delay` more frames with `real` 0.
         """
-        count, real = features.shape[0], torch.cat([cache[0], real.view(-1, 1, 1)])
-        x = self.input((features - self.mean) / self.std).relu()
-        new_cache = [real[count:]]
+        n_frames, n_mics, _ = features.shape
+        real = torch.cat([cache[0], real.view(-1, 1, 1)])  # (delay + T, 1, 1)
+        next_cache = [real[n_frames:]]
+        h = self.input((features - self.mean) / self.std).relu()  # (T, C, width)
         for index, unit in enumerate(self.units):
-            late = self.delay - index * unit.right
-            x, *kept = unit.stream(x, real[late : late + count], *cache[1 + 2 * index : 3 + 2 * index])
-            if index == self.select_after and features.shape[1] > 1:
-                x = x.amax(1, keepdim=True)
-            new_cache += kept
-        return self.decision(x.squeeze(1)), new_cache
+            first = self.delay - index * unit.right  # each unit runs `right` frames behind the one before it
+            past_p, past_h = cache[1 + 2 * index : 3 + 2 * index]
+            h, past_p, past_h = unit.stream(h, real[first : first + n_frames], past_p, past_h)
+            next_cache += [past_p, past_h]
+            if index == self.select_after and n_mics > 1:
+                h = h.amax(1, keepdim=True)  # (T, 1, width)
+        return self.decision(h.squeeze(1)), next_cache
 
 
 def frame_loss(logits: Tensor, labels: Tensor) -> Tensor:
-    """Cross-entropy over frames. Those labelled -100 do not count."""
-    return F.cross_entropy(logits.float().flatten(0, 1), labels.flatten())
+    """Cross-entropy of logits (B, T, classes) against labels (B, T). Frames labelled -100 do not count."""
+    return F.cross_entropy(_at_least_float32(logits).flatten(0, 1), labels.flatten())
+
+
+def _at_least_float32(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+# The classes. Nothing else knows their order.
+
+FILLER = 0
+
+
+def class_names(keywords: Sequence[str], n_states: int) -> list[str]:
+    """A name for each class, in order: filler, then the states of each keyword in turn."""
+    states = [f"{keyword} {state + 1}/{n_states}" for keyword in keywords for state in range(n_states)]
+    return ["filler", *states]
+
+
+def state_class(keyword: int, state: int, n_states: int) -> int:
+    """The class of one state of one keyword, both counted from 0."""
+    return 1 + keyword * n_states + state
+
+
+def by_state(values: Any, n_states: int) -> Any:
+    """A tensor or array (..., classes) -> (..., K, S), without the filler."""
+    n_keywords = (values.shape[-1] - 1) // n_states
+    return values[..., 1:].reshape(*values.shape[:-1], n_keywords, n_states)
+
+
+def spoken(labels: Tensor, n_classes: int, n_states: int) -> Tensor:
+    """(B, T) -> (B, K): the keywords whose last state is among a scene's labels."""
+    classes = torch.arange(n_classes, device=labels.device)
+    last_states = by_state(classes, n_states)[:, -1]  # (K,)
+    return (labels[..., None] == last_states).any(1)
+
+
+# Our decoder, and a loss on what it finds
 
 
 def keyword_scores(log_posteriors: Tensor, n_states: int, max_gap: int = MAX_GAP_ROWS) -> tuple[Tensor, Tensor]:
@@ -137,26 +222,70 @@ def keyword_scores(log_posteriors: Tensor, n_states: int, max_gap: int = MAX_GAP
     A score is the best geometric mean of one posterior from each state, the states in order and at most
     `max_gap` frames apart. So it depends on the last (S - 1)·max_gap frames and no others.
     """
-    states = log_posteriors[..., 1:].mT.unflatten(-2, (-1, n_states))  # (..., K, S, T)
-    best = states[..., 0, :]
-    starts = frames = torch.arange(best.shape[-1], device=best.device).expand(best.shape)
+    totals, back_pointers = _viterbi(log_posteriors, n_states, max_gap)  # (..., K, T)
+    ends = torch.arange(totals.shape[-1], device=totals.device).expand(totals.shape)
+    starts = _trace_back(ends, back_pointers)[0]
+    return (totals / n_states).exp().mT, starts.mT
+
+
+def _viterbi(log_posteriors: Tensor, n_states: int, max_gap: int) -> tuple[Tensor, list[Tensor]]:
+    """The best sum of log posteriors that ends at each frame, (..., K, T); and S - 1 back pointers of that shape.
+
+    A back pointer gives, for a state at each frame, the best frame for the state before it.
+    """
+    states = by_state(log_posteriors, n_states).movedim(-3, -1)  # (..., K, S, T)
+    frames = torch.arange(states.shape[-1], device=states.device)
+    totals = states[..., 0, :]
+    back_pointers = []
     for state in range(1, n_states):
-        earlier, offset = F.pad(best, (max_gap, -1), value=-torch.inf).unfold(-1, max_gap, 1).max(-1)
-        best = earlier + states[..., state, :]
-        starts = starts.gather(-1, (frames - max_gap + offset).clamp(min=0))
-    return (best / n_states).exp().mT, starts.mT
+        padded = F.pad(totals, (max_gap, 0), value=-math.inf)[..., :-1]
+        windows = padded.unfold(-1, max_gap, 1)  # (..., K, T, max_gap): frames t - max_gap to t - 1
+        best_before, offset = windows.max(-1)
+        totals = best_before + states[..., state, :]
+        back_pointers.append((frames - max_gap + offset).clamp(min=0))
+    return totals, back_pointers
 
 
-def spoken(labels: Tensor, n_classes: int, n_states: int) -> Tensor:
-    """(B, T) -> (B, K): the keywords whose last state is among a scene's labels."""
-    return (labels[..., None] == torch.arange(n_states, n_classes, n_states, device=labels.device)).any(1)
+def _trace_back(ends: Tensor, back_pointers: list[Tensor]) -> list[Tensor]:
+    """The frames of each state, first to last, on the best paths that finish at the frames `ends`."""
+    path = [ends]
+    for pointer in reversed(back_pointers):
+        path.insert(0, pointer.gather(-1, path[0]))
+    return path
 
 
 def detection_loss(logits: Tensor, labels: Tensor, n_states: int) -> Tensor:
-    """Binary cross-entropy of each keyword's best score in a scene.
+    """Binary cross-entropy of each keyword's best score in a scene, for logits (B, T, classes) and labels (B, T).
 
     Frame loss spends itself on state boundaries; this works on the one path that would miss or falsely fire.
-    A false alarm weighs five misses, since keywords are far rarer in use than in training.
+    A false alarm weighs `FALSE_ALARM_WEIGHT` misses.
     """
-    best = keyword_scores(logits.float().log_softmax(2), n_states)[0].amax(1).clamp(1e-12, 1 - 1e-6)  # (B, K)
-    return -torch.where(spoken(labels, logits.shape[2], n_states), best.log(), 5 * (1 - best).log()).sum(1).mean()
+    logits = _at_least_float32(logits)
+    n_classes = logits.shape[2]
+
+    # Find each keyword's best path.
+    totals, back_pointers = _viterbi(logits.detach().log_softmax(2), n_states, MAX_GAP_ROWS)
+    best_end = totals.argmax(2, keepdim=True)  # (B, K, 1)
+    path = torch.cat(_trace_back(best_end, back_pointers), 2)  # (B, K, S): frames
+
+    # Score it by log odds, log p - log(1 - p), which stay exact where p itself rounds to 0 or 1.
+    scenes = torch.arange(len(logits), device=logits.device)[:, None, None]
+    on_path = logits[scenes, path]  # (B, K, S, classes)
+    classes = torch.arange(n_classes, device=logits.device)
+    is_own = classes == by_state(classes, n_states)[..., None]  # (K, S, classes)
+    own = on_path.where(is_own, 0).sum(3)
+    others = on_path.masked_fill(is_own, -math.inf).logsumexp(3)
+    log_odds = own - others  # (B, K, S)
+
+    miss = -F.logsigmoid(log_odds).mean(2)  # -log score
+    false_alarm = -_log_one_minus_score(log_odds)
+    said = spoken(labels, n_classes, n_states)  # (B, K)
+    return torch.where(said, miss, FALSE_ALARM_WEIGHT * false_alarm).sum(1).mean()
+
+
+def _log_one_minus_score(log_odds: Tensor) -> Tensor:
+    """log(1 - the geometric mean of sigmoid(log_odds)) over the last axis, however near to 1 that mean is."""
+    # Once every state is certain, raising all the log odds by x lowers the result by x. So take that part out.
+    excess = (log_odds.detach().amin(-1, keepdim=True) - CERTAIN_LOG_ODDS).clamp(min=0)
+    log_score = F.logsigmoid(log_odds - excess).mean(-1)
+    return torch.log(-torch.expm1(log_score)) - excess.squeeze(-1)
