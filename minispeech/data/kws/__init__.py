@@ -1,1 +1,21 @@
-"""Keyword clips, rooms, and the scenes that are made of them."""
+"""Keyword recordings, and the scenes that are made of them for training."""
+
+from .frontend import FEATURES, N_FEATURES
+from .kept import show_kept
+from .keywords import load as load_sounds
+from .keywords import measured_rooms
+from .scenes import Scenes
+from .stages import curriculum
+from .transcribed import TranscribedScenes, load_transcribed
+
+__all__ = [
+    "FEATURES",
+    "N_FEATURES",
+    "Scenes",
+    "TranscribedScenes",
+    "curriculum",
+    "load_sounds",
+    "load_transcribed",
+    "measured_rooms",
+    "show_kept",
+]

@@ -1,7 +1,6 @@
 """The recordings for keyword spotting, sorted into keywords, other speech, noise and measured rooms."""
 
-import re
-import unicodedata
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,80 +10,51 @@ import numpy as np
 from ... import audio
 from ...endpoints import find_word, level_db
 from ...errors import InputError
-from ...text import nfc
 from ..cache import cached, read_sound
 from ..clips import Clips, hold_out
 from ..corpus import Corpus, Utterance, read_corpus
+from .frontend import RATE
+from .labels import is_unlabelled, keyword_of, keywords_in, mentions, plain
+from .repeats import MAX_WORD_SECONDS, MIN_WORD_SECONDS, split_repeats
 
-RATE = 16000
 MARGIN = RATE // 5  # samples kept on each side of a keyword
-MAX_WORD_SECONDS = 2.0
+HELD_OUT_KEYWORDS = 0.1
+HELD_OUT_SPEECH = 0.25  # a threshold needs hours of it
+HELD_OUT_NOISE = 0.15
+MAX_HELD_OUT_HOURS = 3
+SPEAKERS_TO_HOLD_OUT_BY = 8  # with fewer, recordings are held out instead
 
 
 @dataclass
 class Sounds:
+    """What scenes are made of. Each clip's loudest 128 ms have an RMS of 1."""
+
     keywords: list[Clips]  # for each keyword: the word with MARGIN on both sides
     speech: list[Clips] = field(default_factory=list)  # for each corpus
     noise: list[Clips] = field(default_factory=list)
+    hard_negatives: list[Clips] = field(default_factory=list)  # the user's own false alarms
+
+    @property
+    def speech_hours(self) -> float:
+        return sum(int(clips.lengths.sum()) for clips in self.speech) / RATE / 3600
 
     def fingerprint(self) -> list[str]:
-        return [clips.fingerprint() for clips in self.keywords + self.speech + self.noise]
+        return [clips.fingerprint() for clips in self.keywords + self.speech + self.noise + self.hard_negatives]
+
+    def signatures(self) -> set[int]:
+        """The `signature` of each recording but the noise."""
+        groups = self.keywords + self.speech + self.hard_negatives
+        return {signature(utterance) for clips in groups for utterance in clips.utterances}
 
 
-def plain(text: str) -> str:
-    """`Smart_Mirror!` and `smart mirror` are one keyword."""
-    return " ".join("".join(" " if unicodedata.category(c)[0] == "P" else c for c in nfc(text).casefold()).split())
-
-
-def keyword_of(utterance: Utterance, keywords: Sequence[str]) -> str | None:
-    names = {plain(name) for name in (utterance.label, utterance.text, utterance.path.absolute().parent.name)}
-    return next((keyword for keyword in keywords if plain(keyword) in names), None)
-
-
-def mentions(utterance: Utterance, keywords: Sequence[str]) -> bool:
-    """Speech that holds a keyword somewhere is neither a keyword clip nor a negative."""
-    text = plain(utterance.text)
-    return any(re.search(rf"(?<![a-z]){re.escape(plain(keyword))}(?![a-z])", text) for keyword in keywords)
-
-
-def _levelled(utterance: Utterance) -> np.ndarray:
-    """The loudest 128 ms gets an RMS of 1, so a ratio of two sounds does not depend on their pauses."""
-    wave = read_sound(utterance, RATE, min_seconds=0.15)
-    loudest_power = np.convolve(10 ** (level_db(wave, 256) / 10), np.ones(8) / 8).max()
-    return (wave - wave.mean()) / max(float(np.sqrt(loudest_power)), 1e-3 * float(np.abs(wave).max()))
-
-
-def _word(utterance: Utterance) -> np.ndarray:
-    wave = _levelled(utterance)
-    first, last = find_word(wave, RATE)
-    if not 0.1 <= (last - first) / RATE <= MAX_WORD_SECONDS:
-        raise InputError(
-            f"{utterance.path}: its sound lasts {(last - first) / RATE:.2f} s; "
-            f"a keyword takes 0.1 to {MAX_WORD_SECONDS:g} s"
-        )
-    return np.pad(wave, MARGIN)[first : last + 2 * MARGIN]
-
-
-def _load(corpus: Corpus, keywords: Sequence[str], folder: Path | None) -> Clips:
-    found = {u: keyword_of(u, keywords) for u in corpus.utterances}
-    words_not_speakers = any(k and plain(u.speaker) == plain(k) for u, k in found.items())  # what its folders name
-    labelled = [
-        replace(u, label=k or "", speaker="" if words_not_speakers else u.speaker)
-        for u, k in found.items()
-        if k or not mentions(u, keywords)
-    ]
-    settings = dict(task="kws", words=[u.name for u in labelled if u.label])
-    corpus = replace(corpus, utterances=labelled)
-    return cached(corpus, lambda u: _word(u) if u.label else _levelled(u), settings, RATE, folder)
-
-
-def _split(clips: Clips, share: float) -> tuple[Clips, Clips]:
-    if len(clips) == 1:  # one long recording gives its end
-        kept = int(clips.lengths[0] * (1 - share))
-        return clips.cut(0, 0, kept), clips.cut(0, kept, int(clips.lengths[0]) - kept)
-    by_speaker = len(clips.groups(lambda u: u.speaker)) >= 8
-    share = min(share, 3 * 3600 * RATE / clips.lengths.sum())  # three hours at most
-    return hold_out(clips, share, lambda u: u.speaker if by_speaker else u.name)
+def signature(utterance: Utterance) -> int:
+    """A number by which to know a recording again under any name: from its size, its middle bytes and its start."""
+    size = utterance.path.stat().st_size
+    digest = hashlib.blake2b(f"{size} {utterance.start_s:.3f}".encode(), digest_size=7)
+    with utterance.path.open("rb") as file:
+        file.seek(max(size // 2 - 2**15, 0))
+        digest.update(file.read(2**16))
+    return int.from_bytes(digest.digest(), "big")
 
 
 def load(
@@ -94,44 +64,160 @@ def load(
     noise: Sequence[Path],
     keywords: Sequence[str],
     folder: Path | None = None,
+    *,
+    hard_negatives: Sequence[Path] = (),
+    word_finder: int = 2,
 ) -> tuple[Sounds, Sounds]:
-    """(training, validation). They share no recording, and no speaker where enough are named."""
-    if len(set(map(plain, keywords)) - {""}) < len(keywords):
-        raise InputError(f"--keywords {list(keywords)}: each needs a name of its own")
-    if len(keywords) == 1 and not any(u.label or u.text for u in data.utterances):  # one word, in a flat folder
-        data = replace(data, utterances=[replace(u, label=keywords[0]) for u in data.utterances])
-    clips = _load(data, keywords, folder)
-    given = _load(valid, keywords, folder) if valid else clips.select([])
+    """Cache the recordings in `folder`, and give the sounds for training and for validation.
 
-    def parts(label: str, share: float) -> list[tuple[Clips, Clips]]:
-        own, held = (source.where(lambda u: u.label == label) for source in (clips, given))
-        if label and (not own or len(own) + len(held) < 2):
+    The two share no recording, and no speaker where enough are named. What `data` holds besides the keywords is other
+    speech, like `negatives`. All of `hard_negatives` goes to training. `word_finder` 1 cuts clips as version 0.1.0 did.
+    """
+    if len({plain(keyword) for keyword in keywords} - {""}) < len(keywords):
+        raise InputError(f"--keywords {list(keywords)}: each needs a name of its own")
+    if len(keywords) == 1 and is_unlabelled(data):
+        data = replace(data, utterances=[replace(u, label=keywords[0]) for u in data.utterances])
+    own = _load_labelled(data, keywords, folder, word_finder)
+    given = _load_labelled(valid, keywords, folder, word_finder) if valid else own.select([])
+
+    train = Sounds(keywords=[])
+    held = Sounds(keywords=[])
+    for keyword in keywords:
+        own_takes = _with_label(own, keyword)
+        given_takes = _with_label(given, keyword)
+        if not own_takes or len(own_takes) + len(given_takes) < 2:
             names = sorted({u.label or u.text for u in data.utterances} - {""})[:20]
             raise InputError(
-                f"{data.root}: {len(own)} recordings of {label!r}; "
+                f"{data.title}: {len(own_takes)} recordings of {keyword!r}; "
                 f"put at least 2 in a folder of that name. Found: {names}"
             )
-        return [(own.trainable(), held) if held else _split(own, share)] if own else []
+        _share_out(own_takes, HELD_OUT_KEYWORDS, train.keywords, held.keywords, given_takes)
 
-    def others(corpus: Corpus, share: float) -> tuple[Clips, Clips]:
-        if not (kept := [u for u in corpus.utterances if not keyword_of(u, keywords) and not mentions(u, keywords)]):
-            raise InputError(f"{corpus.root}: holds only keywords; give other sounds")
-        return _split(_load(replace(corpus, utterances=kept), (), folder), share)
+    own_speech = _with_label(own, "")
+    if own_speech:
+        _share_out(own_speech, HELD_OUT_SPEECH, train.speech, held.speech, _with_label(given, ""))
+    for path in negatives:
+        _share_out(_load_others(read_corpus(path), keywords, folder), HELD_OUT_SPEECH, train.speech, held.speech)
+    train.noise, held.noise = load_noise(data, noise, keywords, folder)
+    train.hard_negatives = [_load_others(read_corpus(path), keywords, folder).trainable() for path in hard_negatives]
+    return train, held
 
-    words = [pair for keyword in keywords for pair in parts(keyword, 0.1)]
-    speech = parts("", 0.25) + [others(read_corpus(path), 0.25) for path in negatives]
-    bundled = [Corpus(data.root, data.noise, {"background noise"})] if data.noise else []
-    sounds = [others(corpus, 0.15) for corpus in [*map(read_corpus, noise), *bundled]]
-    train, held = (Sounds(*([pair[side] for pair in kind] for kind in (words, speech, sounds))) for side in (0, 1))
+
+def load_noise(
+    data: Corpus, paths: Sequence[Path], keywords: Sequence[str], folder: Path | None
+) -> tuple[list[Clips], list[Clips]]:
+    """(training, validation) from the noise at `paths`, and any that comes with `data`."""
+    corpora = [read_corpus(path) for path in paths]
+    if data.noise:
+        corpora.append(Corpus(data.root, data.noise, {"background noise"}))
+    train: list[Clips] = []
+    held: list[Clips] = []
+    for corpus in corpora:
+        _share_out(_load_others(corpus, keywords, folder), HELD_OUT_NOISE, train, held)
     return train, held
 
 
 def measured_rooms(path: Path) -> list[np.ndarray]:
-    """Impulse responses (mics, samples), each cut to a second."""
+    """The impulse responses (mics, samples) in a folder or file, each cut to a second."""
     responses = []
     for utterance in read_corpus(path).utterances:
         response = audio.read(utterance.path, RATE, channels=True, end_s=10)[0].T
         if not response.any():
             raise InputError(f"{utterance.path}: silent; an impulse response is needed")
-        responses.append(response[:, max(int(np.abs(response).max(0).argmax()) - 400, 0) :][:, :RATE].copy())
+        direct_sound = int(np.abs(response).max(0).argmax())
+        first = max(direct_sound - RATE // 40, 0)
+        responses.append(response[:, first : first + RATE].copy())
     return responses
+
+
+# Holding out
+
+
+def _with_label(clips: Clips, label: str) -> Clips:
+    return clips.where(lambda utterance: utterance.label == label)
+
+
+def _share_out(clips: Clips, share: float, train: list[Clips], held: list[Clips], given: Clips | None = None) -> None:
+    """Add `clips` to the list `train`, but for a `share` that goes to `held`; or all of them, if `held` is `given`."""
+    kept, held_out = (clips.trainable(), given) if given else split(clips, share)
+    train.append(kept)
+    held.append(held_out)
+
+
+def split(clips: Clips, share: float) -> tuple[Clips, Clips]:
+    """(training, validation), by speaker where enough are named."""
+    if len(clips) == 1:  # one long recording gives its end
+        length = int(clips.lengths[0])
+        kept = int(length * (1 - share))
+        return clips.cut(0, 0, kept), clips.cut(0, kept, length - kept)
+    share = min(share, MAX_HELD_OUT_HOURS * 3600 * RATE / clips.lengths.sum())
+    if len(clips.groups(lambda u: u.speaker)) >= SPEAKERS_TO_HOLD_OUT_BY:
+        return hold_out(clips, share, lambda u: u.speaker)
+    return hold_out(clips, share, lambda u: u.name)
+
+
+# Caching
+
+
+def _load_labelled(corpus: Corpus, keywords: Sequence[str], folder: Path | None, word_finder: int) -> Clips:
+    """Clips whose label is their keyword, or empty for other speech."""
+    found = keywords_in(corpus, keywords)
+    # The reader takes a folder's name for both the word and the speaker.
+    folders_are_words = any(keyword and plain(u.speaker) == plain(keyword) for u, keyword in found.items())
+    utterances = []
+    for utterance, keyword in found.items():
+        labelled = replace(utterance, label=keyword or "", speaker="" if folders_are_words else utterance.speaker)
+        utterances += split_repeats(labelled) if keyword and word_finder > 1 else [labelled]
+
+    def compute(utterance: Utterance) -> np.ndarray:
+        return _word(utterance, word_finder) if utterance.label else levelled(utterance)
+
+    settings = dict(task="kws", words=[u.name for u in utterances if u.label], word_finder=word_finder)
+    return cached(replace(corpus, utterances=utterances), compute, settings, RATE, folder)
+
+
+def _load_others(corpus: Corpus, keywords: Sequence[str], folder: Path | None) -> Clips:
+    """The clips that hold no keyword."""
+    others = [
+        replace(u, label="") for u in corpus.utterances if not keyword_of(u, keywords) and not mentions(u, keywords)
+    ]
+    if not others:
+        raise InputError(f"{corpus.root}: holds only keywords; give other sounds")
+    return load_whole(replace(corpus, utterances=others), folder)
+
+
+def load_whole(corpus: Corpus, folder: Path | None) -> Clips:
+    return cached(corpus, levelled, dict(task="kws", words=[]), RATE, folder)
+
+
+def levelled(utterance: Utterance) -> np.ndarray:
+    """The loudest 128 ms gets an RMS of 1, so a ratio of two sounds does not depend on their pauses."""
+    wave = read_sound(utterance, RATE, min_seconds=0.15)
+    power = 10 ** (level_db(wave, 256) / 10)  # of each 16 ms
+    loudest_rms = float(np.sqrt(np.convolve(power, np.ones(8) / 8).max()))
+    return (wave - wave.mean()) / max(loudest_rms, 1e-3 * float(np.abs(wave).max()))
+
+
+def _word(utterance: Utterance, word_finder: int) -> np.ndarray:
+    wave = levelled(utterance)
+    first, last = find_word(wave, RATE) if word_finder > 1 else _strongest_burst(wave)
+    seconds = (last - first) / RATE
+    if not MIN_WORD_SECONDS <= seconds <= MAX_WORD_SECONDS:
+        raise InputError(
+            f"{utterance.path}: its sound lasts {seconds:.2f} s; a keyword takes {MIN_WORD_SECONDS:g} to "
+            f"{MAX_WORD_SECONDS:g} s, and repeats need a second's pause between them"
+        )
+    return np.pad(wave, MARGIN)[first : last + 2 * MARGIN]
+
+
+def _strongest_burst(wave: np.ndarray) -> tuple[int, int]:
+    """Word finder 1. It must not change: a run resumes only if the same clips pass for keywords."""
+    hop = RATE // 100
+    emphasised = np.diff(wave, prepend=wave[:1])
+    level = np.maximum(level_db(wave, hop) - 12, level_db(emphasised, hop))
+    level = np.median(np.lib.stride_tricks.sliding_window_view(np.pad(level, 2, "edge"), 5), axis=1)
+    threshold = min(max(level.max() - 30, np.percentile(level, 10) + 10), level.max() - 10)
+    loud = np.flatnonzero(level >= threshold)
+    bursts = np.split(loud, np.flatnonzero(np.diff(loud) > 30) + 1)
+    word = max(bursts, key=lambda burst: (10 ** (level[burst] / 20)).sum())
+    return int(word[0] * hop), int((word[-1] + 1) * hop)

@@ -1,0 +1,67 @@
+"""Which recordings are of which keyword. Training and `evaluate` go by the same rules."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+
+from ...errors import InputError, warn_of_data
+from ...text import nfc
+from ..corpus import Corpus, Utterance
+
+NOT_THE_WORD = {"not", "non", "neg", "negative", "negatives", "other", "others", "noise", "background", "unknown"}
+
+
+def plain(text: str) -> str:
+    """`Smart_Mirror!` and `smart mirror` are one keyword."""
+    characters = [" " if unicodedata.category(c).startswith("P") else c for c in nfc(text).casefold()]
+    return " ".join("".join(characters).split())
+
+
+def keyword_of(utterance: Utterance, keywords: Sequence[str]) -> str | None:
+    """The keyword that is this recording's label, its whole transcript, or the name of a folder that holds it."""
+    by_name = {plain(keyword): keyword for keyword in keywords}
+    folders = [utterance.path.absolute().parent.name, *reversed(utterance.name.split("/")[:-1])]  # the nearest first
+    for name in map(plain, [utterance.label, utterance.text, *folders]):
+        if name in by_name:
+            return by_name[name]
+    return None
+
+
+def mentions(utterance: Utterance, keywords: Sequence[str]) -> bool:
+    """Speech that holds a keyword somewhere is neither a keyword clip nor a negative."""
+    text = plain(utterance.text)
+    return any(re.search(rf"(?<![a-z]){re.escape(plain(keyword))}(?![a-z])", text) for keyword in keywords)
+
+
+def is_unlabelled(corpus: Corpus) -> bool:
+    """Whether it is a flat folder or a bare list, in which nothing tells one recording from another."""
+    return not any(utterance.label or utterance.text for utterance in corpus.utterances)
+
+
+def keywords_in(corpus: Corpus, keywords: Sequence[str]) -> dict[Utterance, str | None]:
+    """Each recording's keyword, or None for other speech. Speech that only mentions a keyword is left out."""
+    found = {utterance: keyword_of(utterance, keywords) for utterance in corpus.utterances}
+    for part in corpus.parts or [corpus]:
+        paths = {utterance.path for utterance in part.utterances}
+        members = [utterance for utterance in found if utterance.path in paths]
+        for keyword in keywords:
+            is_its_folder = plain(part.root.resolve().name) == plain(keyword)
+            if is_its_folder and not any(found[utterance] for utterance in members):
+                found |= dict.fromkeys(_under_own_folder(part.root, members, keyword), keyword)
+    return {utterance: keyword for utterance, keyword in found.items() if keyword or not mentions(utterance, keywords)}
+
+
+def _under_own_folder(root: Path, utterances: Sequence[Utterance], keyword: str) -> list[Utterance]:
+    """The recordings in a keyword's folder that has folders of its own, such as one for each language or speaker."""
+    untranscribed = [utterance for utterance in utterances if not utterance.text]
+    folders = sorted({utterance.label for utterance in untranscribed} - {""})
+    for folder in folders:
+        if NOT_THE_WORD & set(plain(folder).split()):
+            raise InputError(
+                f"{root}: its folder {folder!r} may not hold {keyword!r}; "
+                f"put the word's recordings in a folder {keyword!r} beside it"
+            )
+    if len(folders) > 1:
+        warn_of_data(f"{root}: everything in {', '.join(folders[:20])} is taken for {keyword!r}")
+    return untranscribed
