@@ -7,7 +7,7 @@ HERE = Path(__file__).parent
 TASKS = sorted(path.stem.removeprefix("train_") for path in HERE.glob("train_*.py"))
 EXTRAS = {"plots": ["matplotlib>=3.7"], "tensorboard": ["tensorboard"], "onnx": ["onnx", "onnxscript", "onnxruntime"]}
 EXTRAS["text"] = ["phonemizer>=3.6", "espeakng-loader"]  # both bring GPL code, so they stay optional
-CHECKS = ["pytest", "pytest-xdist", "scipy", "librosa", "pyroomacoustics", "ruff", "mypy", "types-tqdm"]
+CHECKS = ["pytest", "pytest-xdist", "scipy", "librosa", "pyroomacoustics", "wyoming", "ruff", "mypy", "types-tqdm"]
 
 setup(
     name="minispeech",
@@ -25,7 +25,7 @@ setup(
     entry_points={
         "console_scripts": [
             "minispeech = minispeech.__main__:main",
-            *(f"minispeech-train-{task} = train_{task}:main" for task in TASKS),
+            *(f"minispeech-train-{task.replace('_', '-')} = train_{task}:main" for task in TASKS),
         ]
     },
 )
