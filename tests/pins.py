@@ -48,8 +48,8 @@ def cpc_outputs(model):
 
 def cpc_losses(model):
     z, c, vq_loss, perplexity = model.encoder(noise(4, 40, 48))
-    cpc_loss, accuracy = model.criterion(z, c, 2)
-    return dict(cpc=cpc_loss, vq=vq_loss, perplexity=perplexity.detach(), accuracy=accuracy)
+    cpc_loss, _ = model.criterion(z, c, 2)  # not the accuracy: in 0.1.0, rounding errors settled its ties
+    return dict(cpc=cpc_loss, vq=vq_loss, perplexity=perplexity.detach())
 
 
 def sources(model):

@@ -76,3 +76,19 @@ def test_augmentation_warps_and_shifts_each_frame_in_training_only(warp, gain):
     close(change.std(0), reach * warp / math.sqrt(3) + gain, rtol=0.05, atol=0)
     close(change[:, 1], change[:, 3], atol=1e-4, rtol=0)
     assert change.mean().abs() < 0.05
+
+
+@pytest.mark.parametrize("n_negatives", [0, 5])
+def test_a_negative_with_the_targets_code_makes_the_prediction_wrong(n_negatives):
+    z, _, _ = cpc.Quantizer(n_codes=1, dim=4)(torch.randn(4, 12, 4))
+    assert len(z.flatten(0, 1).unique(dim=0)) == 1
+    _, accuracy = cpc.CPCLoss(4, 4, n_steps=2, n_negatives=n_negatives)(z, torch.randn(4, 12, 4))
+    assert accuracy.tolist() == [0, 0]
+
+
+def test_accuracy_is_that_of_each_step():
+    criterion, z = cpc.CPCLoss(8, 8, n_steps=3, n_negatives=0), torch.eye(8)[None]
+    for predictor in criterion.predictors:
+        torch.nn.init.eye_(predictor.weight)
+        torch.nn.init.zeros_(predictor.bias)
+    assert criterion(z, z.roll(-2, 1))[1].tolist() == [0, 1, 0]  # the context knows z[t + 2]

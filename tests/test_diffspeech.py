@@ -81,3 +81,46 @@ def test_the_diffusion_loss_is_the_error_in_the_noise_that_was_added():
     eps = (x_t - math.sqrt(alpha_bar) * x_0) / math.sqrt(1 - alpha_bar)
     assert list(losses) == ["diffusion"] and 0.8 < eps.std() < 1.2
     close(losses["diffusion"], (predicted - eps).abs().mean(), atol=1e-3, rtol=0)
+
+
+def test_a_mistyped_stage_is_refused():
+    with pytest.raises(ValueError, match="not 'difusion'"):
+        tiny_tts("conv").losses(*one_sentence(), "difusion")
+
+
+def test_diffusion_starts_with_the_denoisers_first_update_and_checkpoints_say_so():
+    def build():
+        return diffspeech.DiffSpeech(9, 2, 16, "conv", 8, 8, denoiser_width=8, denoiser_layers=1, shallow_steps=3)
+
+    def diffuses(model):
+        mels = [model.generate(tokens, token_lengths, speakers, sampling_steps=steps)[0] for steps in (None, 0)]
+        assert model.state_dict()["denoiser_trained"] == (not torch.equal(*mels))
+        return not torch.equal(*mels)
+
+    model, batch = build(), one_sentence()
+    tokens, token_lengths, *_, speakers = batch
+    optimizer = torch.optim.AdamW(model.parameters())
+    for stage, expected in (("auxiliary", False), ("diffusion", True)):
+        sum(model.losses(*batch, stage)[0].values()).backward()
+        assert not diffuses(model)
+        optimizer.step()
+        assert diffuses(model) == expected
+
+    flagged = build()  # a checkpoint's word is taken, whatever its weights
+    flagged.load_state_dict(dict(denoiser_trained=torch.tensor(1)), strict=False)
+    assert diffuses(flagged)
+
+
+def test_synthesize_adds_the_pitch_that_the_mels_were_made_for():
+    model = tiny_tts("conv")
+    inputs = torch.randint(1, 9, (2, 8)), torch.tensor([8, 3]), torch.tensor([0, 1])
+    torch.nn.init.normal_(model.auxiliary.pitch.out.weight, std=0.3)
+    seen = watch(pitch=model.auxiliary.pitch, table=model.auxiliary.pitches)
+    result = model.synthesize(*inputs, seed=1, speed=0.8, semitones=12)
+
+    octaves, voicing = seen["pitch"][1].unbind(2)
+    real = torch.arange(result.mels.shape[1]) < result.mel_lengths[:, None]
+    assert 0 < (voicing[real] > 0).float().mean() < 1
+    close(result.f0_hz, 300 * 2**octaves * (voicing > 0) * real)
+    close(seen["table"][0][0], diffspeech.pitch_bins(result.f0_hz))
+    close(result[:3], model.generate(*inputs, seed=1, speed=0.8, semitones=12), rtol=0, atol=0)

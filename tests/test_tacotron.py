@@ -120,3 +120,23 @@ def test_the_aligners_loss_is_a_gaussian_likelihood_of_cepstra_and_their_slopes(
     mean, log_precision = (own[1:-1] + (to_next[:-2] + to_previous[2:]) / 2)[path[0]].chunk(2, 1)
     log_density = torch.distributions.Normal(mean, (-log_precision / 2).exp()).log_prob(x)
     close(loss, -log_density.mean() - math.log(2 * math.pi) / 2)
+
+
+@pytest.mark.parametrize("kind", ["location", "window"])
+def test_a_batch_collated_for_any_r_suits_the_model(kind):
+    model = tiny_tts(kind)
+    batch = tacotron.collate([([1, 2, 3], torch.randn(11, 16), 0), ([4, 5], torch.randn(6, 16), 1)])
+    whole_steps = batch._replace(mels=F.pad(batch.mels, (0, 0, 0, 1), value=9), stops=F.pad(batch.stops, (0, 1)))
+    close(model.losses(*batch), model.losses(*whole_steps))
+    before, after, stop_logits, attention = model(batch.tokens, batch.token_lengths, batch.mels, batch.speakers)
+    assert before.shape == after.shape == (2, 11, 16) and stop_logits.shape == (2, 11) and attention.shape == (2, 6, 3)
+
+
+@pytest.mark.parametrize("momentum", [0.1, 0.5, None])
+def test_the_masked_batch_norm_is_torchs_on_the_real_frames(momentum):
+    ours, torchs = tacotron.MaskedBatchNorm(3, momentum=momentum), torch.nn.BatchNorm1d(3, momentum=momentum)
+    mask = tacotron.length_mask(torch.tensor([7, 4]), 7)
+    for training in (True, True, False):
+        x = 2 * torch.randn(2, 3, 7) + 1
+        close(ours.train(training)(x, mask[:, None]).mT[mask], torchs.train(training)(x.mT[mask]))
+        close(ours.state_dict(), torchs.state_dict())

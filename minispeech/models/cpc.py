@@ -153,7 +153,7 @@ class Quantizer(nn.Module):
             self._update_codebook(counts, sums)
 
         commitment_loss = COMMITMENT_WEIGHT * F.mse_loss(x, codes)  # the last term of [VQ] eq. 3
-        z = x + (codes - x).detach()  # straight through: the codes' values, with the gradient going to x
+        z = codes + (x - x.detach())  # straight through: exactly the codes' values, with the gradient going to x
         return z, commitment_loss, perplexity(counts)
 
     def in_use(self) -> Tensor:
