@@ -16,47 +16,96 @@ from .corpus import Corpus, Utterance
 
 __all__ = ["FEATURES", "MIN_FRAMES", "Crops", "load"]
 
-RATE, FRAMES_PER_SECOND, MIN_FRAMES = 16000, 100, 40
+RATE = 16000
+FRAMES_PER_SECOND = 100
+MIN_FRAMES = 40  # of a clip, and of a crop
 FEATURES = {  # checkpoints hold these names, so their meanings must never change
-    "normalised": MelSettings(RATE, 512, 400, 160, n_mels=40, low_hz=50, floor=1e-12),
-    "upstream": MelSettings(RATE, 2048, 400, 160, low_hz=50, floor=1e-12, log_base=10),
+    "normalised": MelSettings(RATE, n_fft=512, window=400, hop=160, n_mels=40, low_hz=50, floor=1e-12),
+    "upstream": MelSettings(RATE, n_fft=2048, window=400, hop=160, low_hz=50, floor=1e-12, log_base=10),
 }
+
+RANGE_DB = 80  # both kinds are floored this far under the recording's loudest bin
+MIN_STD = 0.1  # so that standardising does not blow up a bin that hardly varies
+# VectorQuantizedCPC's own numbers:
+PRE_EMPHASIS = np.float32(0.97)
+UPSTREAM_PEAK = 0.999
+UPSTREAM_FLOOR_DB = -100
+
+SHORT_SHARE = 0.1  # at most this share of the audio is left out for being in clips shorter than a crop
 
 
 def features(waves: Iterable[np.ndarray], kind: str) -> list[Tensor]:
-    """Blocks of a mono 16 kHz wave -> blocks (frames, mels). Both kinds depend on the whole recording."""
-    peak = 1e-5
+    """Blocks of a mono 16 kHz wave -> blocks (frames, mels).
+
+    Both kinds depend on the whole recording. They are finished in place, so that a long one is held only once.
+    """
+    return _upstream_features(waves) if kind == "upstream" else _normalised_features(waves)
+
+
+def _normalised_features(waves: Iterable[np.ndarray]) -> list[Tensor]:
+    """Log mels with each bin standardised over the recording, which takes out its level and its channel."""
+    blocks = list(log_mel_stream(waves, FEATURES["normalised"]))
+    loudest = max(float(block.max()) for block in blocks)
+    floor = loudest - math.log(10 ** (RANGE_DB / 20))
+    for block in blocks:
+        block.clamp_(min=floor)
+
+    n_frames = sum(len(block) for block in blocks)
+    mean = torch.stack([block.double().sum(0) for block in blocks]).sum(0) / n_frames
+    for block in blocks:
+        block -= mean
+    variance = torch.stack([block.square().sum(0) for block in blocks]).sum(0) / n_frames
+    for block in blocks:
+        block /= variance.sqrt().clamp(min=MIN_STD)
+    return blocks
+
+
+def _upstream_features(waves: Iterable[np.ndarray]) -> list[Tensor]:
+    """VectorQuantizedCPC's features: dB / 80 + 1, of the wave at a fixed peak and after pre-emphasis."""
+    peak = 1e-5  # not zero, for silence
 
     def emphasised() -> Iterator[np.ndarray]:
         nonlocal peak
-        previous = np.zeros(1, np.float32)
+        last_sample = np.zeros(1, np.float32)
         for wave in waves:
-            peak, joined = max(peak, np.abs(wave).max(initial=0)), np.concatenate([previous, wave])
-            yield joined[1:] - np.float32(0.97) * joined[:-1]
-            previous = joined[-1:]
+            peak = max(peak, np.abs(wave).max(initial=0))
+            joined = np.concatenate([last_sample, wave])
+            yield joined[1:] - PRE_EMPHASIS * joined[:-1]
+            last_sample = joined[-1:]
 
-    blocks = list(log_mel_stream(emphasised() if kind == "upstream" else waves, FEATURES[kind]))
-    top = max(float(block.max()) for block in blocks)
-    if kind == "upstream":  # as if scaled to a peak of 0.999; then dB / 80 + 1, at most 80 dB down
-        gain = math.log10(0.999 / peak)
-        return [block.add_(gain).clamp_(min=max(top + gain - 4, -5)).div_(4).add_(1) for block in blocks]
-    count = sum(map(len, blocks))
-    mean = torch.stack([block.clamp_(min=top - math.log(1e4)).double().sum(0) for block in blocks]).sum(0) / count
-    variance = torch.stack([block.sub_(mean).square().sum(0) for block in blocks]).sum(0) / count
-    return [block.div_(variance.sqrt().clamp(min=0.1)) for block in blocks]
+    # The peak is known only at the end, so the wave's gain is added to its logarithm. A unit of that is 20 dB.
+    blocks = list(log_mel_stream(emphasised(), FEATURES["upstream"]))
+    log_gain = math.log10(UPSTREAM_PEAK / peak)
+    loudest = max(float(block.max()) for block in blocks) + log_gain
+    floor = max(loudest - RANGE_DB / 20, UPSTREAM_FLOOR_DB / 20)
+    for block in blocks:
+        block += log_gain
+        block.clamp_(min=floor)
+        block /= RANGE_DB / 20
+        block += 1
+    return blocks
 
 
 def load(corpus: Corpus, kind: str, folder: Path | None = None) -> Clips:
-    def compute(u: Utterance) -> np.ndarray:
-        if u.path.suffix != ".npy":
-            return torch.cat(features([read_sound(u, RATE, MIN_FRAMES / FRAMES_PER_SECOND)], kind)).numpy()
-        if kind != "upstream":
-            raise InputError(f"{u.path}: a dump holds upstream's features; add --features upstream")
-        if len(mel := read_dump(u.path, 80, mel_axis=0)) < MIN_FRAMES:
-            raise InputError(f"{u.path}: too short ({len(mel)} frames)")
-        return mel
+    """Each utterance's features (frames, mels) of a `kind` in FEATURES, through the cache in `folder`."""
+
+    def compute(utterance: Utterance) -> np.ndarray:
+        if utterance.path.suffix == ".npy":
+            return _dumped_features(utterance.path, kind)
+        wave = read_sound(utterance, RATE, MIN_FRAMES / FRAMES_PER_SECOND)
+        return torch.cat(features([wave], kind)).numpy()
 
     return cached(corpus, compute, dict(task="cpc", kind=kind), FRAMES_PER_SECOND, folder)
+
+
+def _dumped_features(path: Path, kind: str) -> np.ndarray:
+    """Features that VectorQuantizedCPC's preprocessing saved."""
+    if kind != "upstream":
+        raise InputError(f"{path}: a dump holds upstream's features; add --features upstream")
+    mel = read_dump(path, FEATURES[kind].n_mels, mel_axis=0)
+    if len(mel) < MIN_FRAMES:
+        raise InputError(f"{path}: too short ({len(mel)} frames)")
+    return mel
 
 
 class Crops:
@@ -67,24 +116,33 @@ class Crops:
     """
 
     def __init__(self, clips: Clips, n_speakers: int, n_crops: int, frames: int, max_batches: int = 10**9) -> None:
+        self.n_speakers = n_speakers
+        self.n_crops = n_crops
+
         lengths = np.sort(clips.lengths)
-        self.frames = min(frames, int(lengths[np.searchsorted(lengths.cumsum(), 0.1 * lengths.sum())])) // 2 * 2
+        n_short = np.searchsorted(lengths.cumsum(), SHORT_SHARE * lengths.sum())
+        self.frames = min(frames, int(lengths[n_short])) // 2 * 2  # even, since two frames make a unit
         self.clips = clips.select(np.flatnonzero(clips.lengths >= self.frames))
+        batch_frames = n_speakers * n_crops * self.frames
+        self.n_batches = min(math.ceil(lengths.sum() / batch_frames), max_batches)
+
+        # For each speaker: their clips, where each would end if they were joined, and their share of the audio.
         self.voices = [np.array(indices) for indices in self.clips.groups(voice).values()]
         self.ends = [self.clips.lengths[indices].cumsum() for indices in self.voices]
         self.shares = np.array([ends[-1] for ends in self.ends]) / self.clips.lengths.sum()
-        self.n_speakers, self.n_crops = n_speakers, n_crops
-        self.n_batches = min(math.ceil(lengths.sum() / (self.n_speakers * n_crops * self.frames)), max_batches)
 
     def __len__(self) -> int:
         return self.n_batches
 
     def batch(self, index: int, epoch: int, progress: float, rng: np.random.Generator) -> Tensor:
+        """One batch, with each speaker's crops adjacent. It depends on `rng` alone."""
         crops = []
         for speaker in rng.choice(len(self.voices), self.n_speakers, p=self.shares):
+            # Draw frames and take the clips that they fall in, so that a clip's chance follows its length.
             ends = self.ends[speaker]
-            frames = rng.integers(ends[-1], size=self.n_crops)  # so that a clip's chance follows its length
-            for member in self.voices[speaker][np.searchsorted(ends, frames, "right")]:
-                mel = self.clips[member]
-                crops.append(mel[rng.integers(len(mel) - self.frames + 1) :][: self.frames])
+            drawn_frames = rng.integers(ends[-1], size=self.n_crops)
+            for clip in self.voices[speaker][np.searchsorted(ends, drawn_frames, side="right")]:
+                mel = self.clips[clip]
+                start = rng.integers(len(mel) - self.frames + 1)
+                crops.append(mel[start : start + self.frames])
         return torch.from_numpy(np.stack(crops)).float().mT
