@@ -6,7 +6,8 @@ import os
 from collections.abc import Iterator
 from types import ModuleType
 
-from .checkpoint import CheckpointError, say
+from .checkpoint import CheckpointError
+from .training.files import say as say
 
 __all__ = ["InputError", "clean_exit"]
 

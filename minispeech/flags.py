@@ -10,8 +10,8 @@ from .data import cache
 from .errors import optional
 from .optim import DECAYS, OPTIMIZERS
 from .recipes import Recipes, choose_recipe, find_resumed
-from .trainer import PRECISIONS
-from .training.ranks import Ranks, pick_device
+from .training.precision import PRECISIONS
+from .training.ranks import Ranks, pick_device, refuse_a_shared_gpu
 
 __all__ = ["COUNT", "POSITIVE", "SETTINGS", "SHARE", "SIZE", "WHOLE", "number", "parse", "parser"]
 
@@ -104,6 +104,7 @@ def parse(flags: argparse.ArgumentParser, argv: list[str] | None, task: str, rec
     if args.tensorboard:
         optional("tensorboard", "tensorboard")
 
+    refuse_a_shared_gpu(args.device)
     args.resumed = Ranks(pick_device(args.device)).from_first(lambda: find_resumed(args))
     args.recipe = choose_recipe(args, recipes)
     if args.resumed:

@@ -4,13 +4,12 @@ A run records its recipe in its checkpoints, so a preset may change without chan
 """
 
 import argparse
-import contextlib
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from . import checkpoint
+from .training import folder
 
 Recipes = Mapping[str, Mapping[str, Any]]  # "PRESET" or "MODEL PRESET" -> defaults of flags, by their argparse names
 
@@ -51,10 +50,12 @@ UNRECORDED: dict[str, Recipes] = {
 
 def find_resumed(args: argparse.Namespace) -> dict[str, Any] | None:
     """The config of the run that this command goes on with, with its "recipe"; None if it begins a new one."""
-    state = checkpoint.load(args.resume) if args.resume else checkpoint.newest(args.out, quiet=True)
+    if not args.validate_only:
+        folder.refuse_foreign_files(args.out)
+    state = checkpoint.load(args.resume) if args.resume else folder.newest(args.out, quiet=True)
     if state is None:
         return None
-    checkpoint.check_resumable(state, args.resume or args.out, args.task)
+    folder.check_resumable(state, args.resume or args.out, args.task)
     if "recipe" in state["config"]:
         return dict(state["config"])
     preset = _noted_preset(args.resume.parent if args.resume else args.out) or args.preset or "small"
@@ -71,9 +72,7 @@ def choose_recipe(args: argparse.Namespace, recipes: Recipes) -> dict[str, Any]:
         return dict(preset=preset, defaults=dict(recipes[_name(getattr(args, "model", None), preset)]))
     recipe = args.resumed["recipe"]
     if args.preset and args.preset != recipe["preset"]:
-        raise checkpoint.cannot_resume(
-            args.resume or args.out, [f"--preset was {recipe['preset']}, is now {args.preset}"]
-        )
+        raise folder.cannot_resume(args.resume or args.out, [f"--preset was {recipe['preset']}, is now {args.preset}"])
     return dict(recipe)
 
 
@@ -81,7 +80,8 @@ def _name(model: str | None, preset: str) -> str:
     return f"{model} {preset}" if model else preset
 
 
-def _noted_preset(folder: Path) -> str | None:
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        return json.loads((folder / "config.json").read_bytes())["flags"]["preset"] or "small"
+def _noted_preset(run: Path) -> str | None:
+    flags = (folder.read_config(run) or {}).get("flags")
+    if isinstance(flags, dict) and "preset" in flags:
+        return flags["preset"] or "small"
     return None

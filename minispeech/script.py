@@ -18,6 +18,7 @@ from .data.corpus import Corpus, read_corpora
 from .errors import InputError, is_first_rank, say, warn_of_data
 from .optim import make_optimizer, make_schedule
 from .trainer import Trainer
+from .training.folder import cannot_resume, differences
 from .training.ranks import pick_device
 
 __all__ = ["Run"]
@@ -81,11 +82,11 @@ class Run:
                 return value
             kept = kept[part]
         typed = flag is not None and flag.removeprefix("--").replace("-", "_") in self._args.given
-        changes = checkpoint.differences(kept, value, key) if typed else []
+        changes = differences(kept, value, key) if typed else []
         if changes and self._args.init:
             self.warn(f"{flag} is not used, since the weights of {self._source} keep their own ({changes[0]})")
         elif changes:
-            raise checkpoint.cannot_resume(self._source, changes)
+            raise cannot_resume(self._source, changes)
         return kept
 
     def sizes(self, model: type, presets: Mapping[str, Mapping[str, Any]], **fixed: Any) -> dict[str, Any]:
@@ -108,9 +109,9 @@ class Run:
             if not _is_like(value, defaults[name]):
                 raise InputError(f"--set {name}={value}: give a value like the present one, {sizes[name]!r}")
             sizes[name] = value
-        changes = checkpoint.differences(before, sizes, "model")
+        changes = differences(before, sizes, "model")
         if self.resuming and changes:
-            raise checkpoint.cannot_resume(self._source, changes)
+            raise cannot_resume(self._source, changes)
 
         sizes |= fixed
         if changes or inherits:
@@ -185,10 +186,9 @@ def _is_like(value: Any, default: Any) -> bool:
 
 def _try_sizes(model: type, sizes: Mapping[str, Any], blame: object) -> None:
     try:
-        with torch.random.fork_rng([]), warnings.catch_warnings():
+        with torch.random.fork_rng([]), checkpoint.bounded_size(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             if not all(weight.numel() for weight in model(**sizes).parameters()):
                 raise ValueError("a size is 0")
     except (ValueError, TypeError, RuntimeError, ArithmeticError, LookupError, AssertionError) as error:
-        cause = " ".join(str(error).split())[:200]
-        raise InputError(f"{blame}: these settings make no {model.__name__} ({cause})") from None
+        raise InputError(f"{blame}: these settings make no {model.__name__} ({checkpoint.one_line(error)})") from None

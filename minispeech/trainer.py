@@ -1,4 +1,4 @@
-"""A passive Trainer. The script owns the loop; this owns what fails silently. Copies out with checkpoint.py.
+"""A passive Trainer. The script owns the loop; this owns what fails silently.
 
     trainer = Trainer(model, optimizer, out="run", steps=1000)
     for epoch in trainer.epochs():
@@ -12,147 +12,73 @@
                 rows = [(len(x), {"loss": (model(x) - y).square().mean()}) for x, y in trainer.held_out(valid_set)]
                 trainer.checkpoint(trainer.mean(rows))
 
+This file says when things happen. The files in training/ say how, and each can be read alone: the budget, batches,
+ranks, the update, rates, precision, logs, the run folder and signals. It copies out with them and checkpoint.py.
+
 Resuming is exact because no random state is kept: each batch, and the dropout on it, is a function of
 (seed, epoch, position in the epoch).
 """
 
-import collections
 import contextlib
 import json
-import math
-import multiprocessing
 import os
-import random
-import signal
-import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from tqdm import tqdm
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
-from . import checkpoint as files
-from .checkpoint import CheckpointError
-from .training.ranks import pick_device
+from . import checkpoint
+from .training import folder as folders
+from .training.batches import Feeder, Place, length_of
+from .training.budget import Budget
+from .training.files import may_fail, say
+from .training.logs import Logs, as_numbers, finite, weighted_means
+from .training.loop import Best, Loop, Plan
+from .training.precision import PRECISIONS, autocast
+from .training.ranks import Ranks, pick_device, refuse_a_shared_gpu
+from .training.rates import rates_for
+from .training.signals import StopRequest
+from .training.update import News, Updater
+from .training.wrappers import evaluating, unwrapped, without_ddp_messages
 
 __all__ = ["BatchSource", "Trainer"]
 
-MAX_SKIPS_IN_A_ROW = 25  # more than the halvings that take the fp16 loss scale from its start to 1
-SANITY_BATCHES = 2
-PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-Key = tuple[int, int, float, tuple[int, ...]]  # index, epoch, progress, seed
+SANITY_BATCHES = 2  # validated before the first step
+MAX_IDLE_BATCHES = 100  # a loop that makes no update in a whole epoch, and in this many batches, never will
+
+Schedule = Callable[[int, float], float] | LRScheduler | None
 
 
 class BatchSource(Protocol):
-    """Makes batch `index` of `len(self)` from its arguments alone. A plain list of batches serves too."""
+    """Makes batch `index` of `len(self)` from its arguments alone. A list of batches or a DataLoader serves too."""
 
     def __len__(self) -> int: ...
 
-    def batch(self, index: int, epoch: int, progress: float, rng: np.random.Generator) -> Any: ...
-
-
-def _make_batch(source: Any, key: Key) -> Any:
-    return source.batch(*key[:3], np.random.default_rng(key[3])) if hasattr(source, "batch") else source[key[0]]
-
-
-class _Workers:
-    """Makes batches ahead of the loop and in order, in `count` spawned processes; with none, as they are asked for."""
-
-    source: Any = None  # in a worker
-
-    def __init__(self, count: int) -> None:
-        self.count = count
-        self.pool: ProcessPoolExecutor | None = None
-
-    @classmethod
-    def start(cls, source: Any) -> None:
-        cls.source = source
-        torch.set_num_threads(1)
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the trainer, which saves first
-
-        def leave_with_parent() -> None:
-            multiprocessing.parent_process().join()  # type: ignore[union-attr]
-            os._exit(0)
-
-        threading.Thread(target=leave_with_parent, daemon=True).start()
-
-    @classmethod
-    def work(cls, key: Key) -> Any:
-        return _make_batch(cls.source, key)
-
-    def batches(self, source: Any, keys: Iterator[Key]) -> Iterator[Any]:
-        if self.count and self.pool is None:
-            self.pool = ProcessPoolExecutor(self.count, multiprocessing.get_context("spawn"), self.start, (source,))
-        waiting: collections.deque[Key] = collections.deque()
-        futures: collections.deque[Future[Any]] = collections.deque()
-        try:
-            while self.pool and self.count:
-                while len(waiting) <= 2 * self.count and (key := next(keys, None)):
-                    waiting.append(key)
-                    futures.append(self.pool.submit(self.work, key))
-                if not waiting:
-                    return
-                yield futures.popleft().result()
-                waiting.popleft()
-        except (BrokenProcessPool, EOFError, OSError):  # a scheduler signals every process; we must live to save
-            files.say("warning: a data worker died; making the same batches without workers")
-            self.count = 0
-        for remaining in (waiting, keys):
-            yield from (_make_batch(source, key) for key in remaining)
-
-    def close(self) -> None:
-        if self.pool:
-            self.pool.shutdown(cancel_futures=True)
-
-
-@dataclass
-class _Budget:
-    """The limits of a run, and its clock, which goes on across restarts."""
-
-    limits: dict[str, Any]  # epochs, steps and minutes; None is no limit
-    started: float
-    elapsed_s: float = 0.0  # at the last update, as rank 0 saw it
-    setup_s: float = 0.0  # at the first update
-    validation_s: float = 0.0  # what a whole validation takes
-
-    def now_s(self) -> float:
-        return time.monotonic() - self.started
-
-    def spent(self, steps: int, epochs: float) -> float:
-        """From 0 to 1, by the limit that is nearest."""
-        done = dict(steps=steps, epochs=epochs)
-        shares = [count / self.limits[name] for name, count in done.items() if self.limits[name]]
-        if self.limits["minutes"] and self.setup_s:
-            reserve_s = 1.5 * self.validation_s + 2.5  # for the last validation, the last save and the exit
-            usable_s = 60 * self.limits["minutes"] - reserve_s - self.setup_s
-            shares.append((self.elapsed_s - self.setup_s) / usable_s if usable_s > 0 else 1.0)
-        return min(max(shares, default=0.0), 1.0)
-
-
-def _summary(values: Mapping[str, Any]) -> str:
-    return "  ".join(f"{name} {value:.4g}" for name, value in values.items() if isinstance(value, float | int))
+    def batch(self, index: int, epoch: int, progress: float, rng: np.random.Generator) -> Any:
+        """`progress` is the share of the run that is done, for stages. Draw random numbers only from `rng`."""
 
 
 class Trainer:
-    """The first of `epochs`, `steps` and `minutes` to run out ends the run. docs/training.md has the rest.
+    """The first of `epochs`, `steps` and `minutes` to run out ends the run. A folder `out` that holds one resumes it.
 
-    `config` must match on resume; `notes` only goes to config.json. `extra` is a dict for the script's own
-    state, saved and restored. `rows` and `init` are as in `checkpoint.transfer`.
+    `optimizer` may be a list, as for a GAN. `schedule` is a function from (updates done, share of the budget spent) to
+    a multiplier of the rate, or a torch scheduler, which is stepped each `schedule_unit`; or a list with one for each
+    optimiser. `config` must match on resume; `notes` only goes to config.json. `rows` and `init` are as in
+    `checkpoint.transfer`. The attribute `extra` is a dict for the script's own state, saved and restored.
+    docs/training.md explains the other keywords, as flags.
     """
 
     def __init__(
         self,
         model: nn.Module,
-        optimizer: torch.optim.Optimizer,
-        schedule: Callable[[int, float], float] = lambda step, spent: 1.0,
+        optimizer: Optimizer | Sequence[Optimizer],
+        schedule: Schedule | Sequence[Schedule] = None,
         *,
         out: str | Path,
         task: str = "custom",
@@ -181,400 +107,418 @@ class Trainer:
         init: Mapping[str, Any] | None = None,
         validate_only: bool = False,
         tensorboard: bool = False,
+        schedule_unit: str = "step",  # or "epoch"
     ) -> None:
         if not (epochs or steps or minutes or validate_only):
             raise ValueError("give a budget: epochs, steps or minutes")
-        self.model, self.optimizer, self.schedule, self.out = model, optimizer, schedule, Path(out)
-        self.device = pick_device(device)
-        self.extra: dict[str, Any] = {}
-        self.steps_done = self.epoch = 0
-        self.progress = 0.0  # from 0 to 1, for stages: it never falls, even when the budget grows
-        self.validation_due = True
-        self._header = json.loads(json.dumps(dict(task=task, config=config or {}, rows=rows or {})))
-        self._monitor, self._sign, self._best = monitor, -1 if higher_is_better else 1, math.inf
-        limits = dict(epochs=epochs, steps=steps, minutes=minutes)
-        self._budget = _Budget(limits, time.monotonic() if started is None else started)
-        self._dtype = PRECISIONS[precision]
-        self._accumulate = accumulate
-        self._clip = (clip_norm, clip_value)
-        self._seed, self._workers, self._validate_only = seed, _Workers(workers), validate_only
-        self._validate_every, self._save_every, self._log_every = validate_every, save_every, log_every
-        self._rates = [group["lr"] for group in optimizer.param_groups]
-        self._loss_scale = 2.0**16 if precision == "fp16" else 1.0
-        self._cursor = self._epoch_length = 0  # in batches, over all ranks
-        self._micro_step = self._skips = self._signal = 0
-        self._spent = 0.0  # the share of the present budget, for the schedule
-        self._validation_began = self._batch_began = self._step_s = 0.0
-        self._finished = self._unsaved = False
-        self._loss: Tensor | float = 0.0
-        self._buffers: list[Tensor] = []  # as they were before this update, in case it is skipped
-        self._logged: dict[str, list[Tensor]] = collections.defaultdict(list)
-        self._bar: Any = None
-        self._board: Any = None
-        self._folder: files.RunFolder | None = None
-
+        refuse_a_shared_gpu(device)
         if deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
-        if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
-            dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo")
-        self.rank, self.world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        self.is_writer = self.rank == 0 and not validate_only
-        model.to(self.device).train()
-        self._open(keep, resume, init)
-        self._share([*model.parameters(), *model.buffers()])
-        if self.is_writer:
-            record = json.dumps(self._header | dict(notes or {}), indent=1, ensure_ascii=False, default=str)
-            with files.may_fail(self.out / "config.json"):
-                files.write_atomically(self.out / "config.json", record.encode(errors="backslashreplace"))
-        if tensorboard and self.is_writer:
-            from torch.utils.tensorboard import SummaryWriter
 
-            self._board = SummaryWriter(self.out / "tensorboard", purge_step=self.steps_done + 1)
+        # What a script may read.
+        self.device = pick_device(device)
+        self._ranks = Ranks(self.device)
+        self.rank = self._ranks.rank
+        self.world = self._ranks.world
+        self.is_writer = self.rank == 0 and not validate_only
+        self.model = model.to(self.device)
+        self.optimizer = optimizer
+        self.out = Path(out)
+        self.extra: dict[str, Any] = {}
+        self.steps_done = 0
+        self.epoch = 0
+        self.progress = 0.0  # from 0 to 1, for stages: it never falls, even when the budget grows
+        self.validation_due = True
+        if not model.training:  # otherwise a submodule that was put in evaluation mode stays so
+            model.train()
+
+        # The parts.
+        self._budget = Budget(dict(epochs=epochs, steps=steps, minutes=minutes), started)
+        self._feeder = Feeder(self._ranks, seed, accumulate, workers)
+        self._logs = Logs(self.out if self.is_writer else None, tensorboard)
+        self._updater = Updater(
+            model,
+            rates_for(optimizer, schedule, schedule_unit),
+            self._ranks,
+            self._logs.add,
+            accumulate=accumulate,
+            scales_loss=precision == "fp16",
+            clip_norm=clip_norm,
+            clip_value=clip_value,
+        )
+        self._stop = StopRequest()
+        self._folder: folders.RunFolder | None = None  # on the writer
+
+        header = dict(task=task, config=config or {}, rows=rows or {})
+        self._header = json.loads(json.dumps(header, default=_for_json))
+        self._plan = Plan(PRECISIONS[precision], validate_every, save_every, log_every, validate_only)
+        self._best = Best(monitor, higher_is_better)
+        self._loop = Loop()
+        try:
+            self._open(keep, resume, init, notes or {})
+        except BaseException:
+            self.close()
+            raise
         self.say(f"{sum(p.numel() for p in model.parameters()):,} parameters on {self.world} x {self.device.type}")
 
     # The loop's verbs, in the order that a script uses them.
 
     def epochs(self) -> Iterator[int]:
-        handlers = {}
-        if threading.current_thread() is threading.main_thread():
-            handlers = {number: signal.signal(number, self._on_signal) for number in (signal.SIGINT, signal.SIGTERM)}
-        quiet = None if self.rank == 0 and not self._finished else True  # None: a bar on a terminal only
-        self._bar = tqdm(total=1, disable=quiet, bar_format="{percentage:3.0f}%|{bar:20}| {desc}", dynamic_ncols=True)
+        """The numbers of the epochs, until the budget is spent. Leaving the loop, by `break` too, saves the run."""
+        if self._folder:
+            self._folder.hold()
+            self._folder.in_loop = True
+        self._budget.go_on()
         try:
-            while not self._finished:
-                yield self.epoch
-            if self._unsaved:
-                self._save(must=True)
+            with self._stop.listening(self._save_if_validating, alone=self.world == 1):
+                yield from self._epochs()
         finally:
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
+            self._budget.pause()
             self.close()
 
-    def batches(self, source: BatchSource | Sequence[Any]) -> Iterator[Any]:
-        """This rank's share of what is left of the epoch, shuffled and on the device."""
-        if not len(source):
-            raise ValueError("the training set has no batches")
-        epoch, per_update = self.epoch, self.world * self._accumulate
-        updates = max(len(source) // per_update, 1)  # a remainder sits this epoch out, so that all ranks step alike
-        self._epoch_length = updates * per_update
-        self._cursor = min(self._cursor // per_update, updates - 1) * per_update  # matters if the world has changed
-        order = np.random.default_rng([self._seed, epoch]).permutation(len(source))
-        positions = range(self._cursor + self.rank, self._epoch_length, self.world)
-        first_step = self.steps_done - self._cursor // per_update
+    def batches(self, source: BatchSource | Iterable[Any]) -> Iterator[Any]:
+        """This rank's share of what is left of the epoch, on the device. All but a loader are shuffled.
 
-        def key(position: int) -> Key:  # workers run ahead, so progress is that of the batch's own update
-            update = position // per_update
-            progress = max(self.progress, self._budget.spent(first_step + update, epoch + update / updates))
-            return int(order[position % len(order)]), epoch, progress, (self._seed, 1, epoch, position)
-
-        for position, batch in zip(positions, self._workers.batches(source, map(key, positions)), strict=True):
-            if self._micro_step == 0:
-                self._buffers = [buffer.clone() for buffer in self.model.buffers()]
-            self._reseed(2, epoch, position)
-            batch, self._batch_began = self._to_device(batch), time.monotonic()
-            yield batch
-            if self._micro_step == 0:
-                if self.steps_done % self._log_every == 0:
-                    self._write_log()
-                if self._unsaved and self._save_every and self.steps_done % self._save_every == 0:
-                    self._save()
-            if self._finished:
-                return
-
-    @contextlib.contextmanager
-    def autocast(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            if self._dtype != torch.float32:
-                stack.enter_context(torch.autocast(self.device.type, self._dtype))
-                # Under autocast, oneDNN's LSTM raises on CPUs that lack half-precision instructions.
-                stack.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
-                torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
-            yield
-
-    def backward(self, loss: Tensor) -> None:
-        self._loss = self._loss + loss.detach().float()
-        (loss * (self._loss_scale / self._accumulate / self.world)).backward()
-
-    def step(self) -> None:
-        """Update once `accumulate` batches are in. A skipped update still counts against the budget."""
-        self.validation_due = False
-        self._micro_step = (self._micro_step + 1) % self._accumulate
-        if self._micro_step:
-            self._step_s += time.monotonic() - self._batch_began
+        `continue` passes over a batch, and `break` ends the epoch.
+        """
+        if self._budget.finished:
             return
-        gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
-        clock = [self._budget.now_s(), self._budget.validation_s] if self.rank == 0 else [0.0, 0.0]
-        news = [float(self._signal > 0), *clock]
-        loss = torch.as_tensor(self._loss).reshape(1)
-        if self.world > 1:  # one message sums the gradients and lets all ranks decide on the same facts
-            flat = torch.cat([*(g.flatten() for g in gradients), loss, torch.tensor(news).to(loss, non_blocking=True)])
-            dist.all_reduce(flat)
-            *sums, loss = flat.split([g.numel() for g in gradients] + [4])
-            torch._foreach_copy_(gradients, [total.view(g.shape) for total, g in zip(sums, gradients, strict=True)])
-        if self._loss_scale != 1:
-            torch._foreach_div_(gradients, self._loss_scale)  # before clipping, which needs true sizes
-        norm = nn.utils.get_total_norm(gradients)
-        norm_value, loss_value, *shared = torch.cat([norm[None], loss]).tolist()  # the step's one host synchronisation
-        if math.isfinite(norm_value) and math.isfinite(loss_value):
-            self._update(gradients, norm_value)
-        else:
-            self._skip(loss_value)
-        self.optimizer.zero_grad()
-        self.log(step_seconds=self._step_s + time.monotonic() - self._batch_began)  # without the wait for batches
-        self._loss = self._step_s = 0.0
-        stop, self._budget.elapsed_s, self._budget.validation_s = shared or news
-        self._advance()
-        if stop:
-            self._save(must=True)
-            self.say(f"stopped and saved at step {self.steps_done}; the same command resumes")
-            raise SystemExit(128 + (self._signal or signal.SIGTERM))
+        for rate in self._updater.rates:
+            rate.check()
+        loop = self._loop
+        with without_ddp_messages(self.model):
+            for batch, place in self._feeder.training(source, self.epoch, self._progress_after):
+                if place.opens_update:
+                    self._updater.begin()
+                loop.begin_batch(place)
+                yield batch
+                self._after_batch(place)
+                if self._budget.finished:
+                    break
+        self.validation_due |= loop.validation_owed  # for a script that validates after its batches
+
+    def autocast(self) -> contextlib.AbstractContextManager[None]:
+        """Wraps the forward pass, to run it in the chosen precision. Recurrent layers stay in float32."""
+        return autocast(self.device, self._plan.dtype)
+
+    def backward(self, loss: Tensor, *, optimizer: Optimizer | None = None) -> None:
+        """Add the gradients of `loss`; with `optimizer`, only those of its parameters."""
+        self._updater.backward(loss, optimizer)
+
+    def step(self, *, optimizer: Optimizer | None = None) -> None:
+        """Update once `accumulate` batches are in. One that is skipped as not finite still counts against the budget.
+
+        With `optimizer`, only that one updates, so that the next loss sees its new weights. A bare `step()` then
+        updates the others. The budget counts one step, when all have had their turn.
+        """
+        loop = self._loop
+        if loop.place is None:
+            raise RuntimeError("step() needs a batch: call it inside `for batch in trainer.batches(loader)`")
+        if not loop.closed:
+            self.validation_due = False
+        loop.asked = True
+        if loop.place.closes_update:
+            self._update(self._updater.pending if optimizer is None else [optimizer], loop.place)
+        elif optimizer is None:
+            loop.busy_s += time.monotonic() - loop.batch_began
 
     def log(self, **values: Tensor | float) -> None:
         """Record scalars or vectors. Their means are written every `log_every` updates."""
-        for name, value in values.items():
-            self._logged[name].append(torch.as_tensor(value).detach().float())
+        self._logs.add(**values)
 
-    def held_out(self, source: BatchSource | Sequence[Any]) -> Iterator[Any]:
+    def held_out(self, source: BatchSource | Iterable[Any]) -> Iterator[Any]:
         """This rank's share of the validation batches, the same each time, in evaluation mode with no gradients."""
-        count = len(source) if self.steps_done or self._validate_only else min(len(source), SANITY_BATCHES)
-        self._validation_began = began = time.monotonic()
-        self._share(self.model.buffers())  # batch statistics differ between ranks; score the ones that get saved
-        self.model.eval()
+        is_sanity_check = not (self.steps_done or self._plan.validate_only)
+        began = time.monotonic()
+        self._ranks.share(self.model.buffers())  # batch statistics differ between ranks; score those that get saved
+        self._loop.validation_began = began
+        self._loop.validating = not self._updater.is_open()
         try:
-            with torch.no_grad():
-                for index in range(self.rank, count, self.world):
-                    self._reseed(3, 0, index)
-                    yield self._to_device(_make_batch(source, (index, 0, 1.0, (0, 3, 0, index))))
-        finally:
-            self.model.train()
-        self._validation_began -= (time.monotonic() - began) * (len(source) / count - 1)  # as if it had been whole
+            with evaluating(self.model), without_ddp_messages(self.model), torch.no_grad():
+                for batch in self._feeder.validation(source, SANITY_BATCHES if is_sanity_check else None):
+                    if self._stop.number:
+                        self._save_if_validating()
+                        break
+                    yield batch
+        finally:  # after the script's own `break` too, or the other ranks would wait here
+            self._stop.agreed = any(self.gather([self._stop.number]))
+        if self._stop.agreed:
+            self._save_and_exit()
+        if is_sanity_check:  # as if it had been whole
+            whole = max(length_of(source) / SANITY_BATCHES, 1)
+            self._loop.validation_began -= (time.monotonic() - began) * (whole - 1)
 
     def gather(self, items: Iterable[Any]) -> list[Any]:
         """The items of all ranks, on all ranks."""
-        everyone: list[Any] = [list(items)] * self.world
-        if self.world > 1:
-            dist.all_gather_object(everyone, everyone[0])
-        return [item for part in everyone for item in part]
+        return self._ranks.gather(items)
 
     def mean(self, rows: Iterable[tuple[float, Mapping[str, Any]]]) -> dict[str, Any]:
         """Average (sample count, scores) rows over all ranks, weighted by count."""
-        rows = self.gather((float(n), {k: torch.as_tensor(v).tolist() for k, v in row.items()}) for n, row in rows)
-        names = dict.fromkeys(name for _, row in rows for name in row)
-        columns = {name: [(n, row[name]) for n, row in rows if name in row] for name in names}
-        return {k: np.average([v for _, v in c], 0, [n for n, _ in c]).tolist() for k, c in columns.items()}
+        own = [(float(n), {name: torch.as_tensor(value).tolist() for name, value in row.items()}) for n, row in rows]
+        return weighted_means(self.gather(own))
 
     def checkpoint(self, scores: Mapping[str, Any]) -> None:
         """Log a validation's scores, and save; to `best.pt` too if the monitored one is the best so far."""
-        numbers = [name for name, value in scores.items() if not isinstance(value, list)]
-        if self._monitor not in numbers:
-            raise CheckpointError(f"cannot monitor {self._monitor!r}; the scores are {', '.join(numbers)}")
+        self._loop.validating = False
+        scores = {name: as_numbers(value) for name, value in scores.items()}
+        score = self._best.monitored(scores)
         self.validation_due = False
-        if self._validate_only:
+        self._loop.validation_owed = False
+        if self._plan.validate_only:
             if self.rank == 0:
-                print(json.dumps(files.finite(dict(scores))))
+                print(json.dumps(finite(scores)))
             return
-        self._write_log()
-        self._record("valid", scores)
+        self._write_training_log()
+        self._write_log("valid", scores)
         if self.steps_done:
-            self._save(dict(scores), must=self._finished)
-        if self._validation_began:
-            self._budget.validation_s = time.monotonic() - self._validation_began
+            for rate in self._updater.rates:
+                rate.after("validation", score)
+            self._best.validated = True
+            self._save(scores, must=self._budget.finished)
+        if self._loop.validation_began:
+            self._budget.validation_s = time.monotonic() - self._loop.validation_began
 
     @contextlib.contextmanager
     def samples(self) -> Iterator[Path]:
         """The folder for things to hear and see, on the rank that `is_writer`. A full disk is only a warning."""
-        with files.may_fail(self.out / "samples"):
+        with may_fail(self.out / "samples"):
             yield self.out / "samples"
 
     def say(self, message: str) -> None:
+        """Print a line to standard error, once for all ranks."""
         if self.rank == 0:
-            files.say(message)
+            say(message)
 
     def close(self) -> None:
-        """Release the folder and the workers. The end of `epochs` does this."""
-        for resource in (self._workers, self._bar, self._board, self._folder.lock if self._folder else None):
-            if resource is not None:
-                resource.close()
+        """Release the folder and the workers, without saving. The end of `epochs` does this."""
+        self._feeder.workers.close()
+        self._logs.close()
+        if self._folder:
+            self._folder.release()
 
-    # Updates and the budget.
+    # Epochs, batches and updates.
 
-    def _update(self, gradients: list[Tensor], norm: float) -> None:
-        clip_norm, clip_value = self._clip
-        if 0 < clip_norm < norm:
-            torch._foreach_mul_(gradients, clip_norm / norm)
-        if clip_value:
-            nn.utils.clip_grad_value_(self.model.parameters(), clip_value)
-        for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
-            group["lr"] = rate * self.schedule(self.steps_done, self._spent)
-        self.optimizer.step()
-        self._skips = 0
-        self.log(grad_norm=norm, lr=self.optimizer.param_groups[0]["lr"])
-        if self._dtype == torch.float16 and (self.steps_done + 1) % 2000 == 0:
-            self._loss_scale = min(2 * self._loss_scale, 2.0**16)
+    def _epochs(self) -> Iterator[int]:
+        try:
+            while not self._budget.finished:
+                epoch, steps_before = self.epoch, self.steps_done
+                yield epoch
+                self._after_epoch(epoch, steps_before)
+        except GeneratorExit:  # `break`, or an error in the loop's body
+            if not (self._updater.torn or self._stop.urgent):
+                self._leave_update()
+                if self._loop.unsaved and self._folder and self._folder.in_loop:
+                    self._save()
+            raise
+        if self._loop.unsaved:
+            self._save(must=True)
+        if not self._plan.validate_only:
+            self._check_the_outcome()
 
-    def _skip(self, loss: float) -> None:
-        for buffer, before in zip(self.model.buffers(), self._buffers, strict=True):
-            buffer.copy_(before)
-        self._skips += 1
-        self._loss_scale = max(self._loss_scale / 2, 1.0)
-        names = [n for n, p in self.model.named_parameters() if p.grad is not None and not p.grad.isfinite().all()]
-        listed = ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
-        cause = f"loss {loss:.4g}, non-finite gradients in {listed or 'none'}"
-        self.say(f"warning: step {self.steps_done + 1} skipped: {cause}")
-        if self._skips >= MAX_SKIPS_IN_A_ROW:
-            raise SystemExit(f"error: {self._skips} non-finite updates in a row; lower the learning rate or use fp32")
+    def _after_epoch(self, epoch: int, steps_before: int) -> None:
+        self._leave_update()
+        if self._stop.agreed:
+            self._save_and_exit()
+        if self.epoch == epoch and not self._budget.finished:  # the script left its batches early
+            self._loop.idle_batches += 1
+            self._advance(ends_epoch=True, stepped=False, unseen=True)
+            self.validation_due = self._loop.validation_owed
+        if self.steps_done == steps_before and self._loop.idle_batches >= MAX_IDLE_BATCHES:
+            raise RuntimeError("a whole epoch made no update; call trainer.backward(loss) and then trainer.step()")
 
-    def _advance(self) -> None:
-        self._budget.setup_s = self._budget.setup_s or self._budget.elapsed_s
-        self.steps_done += 1
-        self._cursor += self.world * self._accumulate
-        if self._cursor >= self._epoch_length:
-            self.epoch, self._cursor = self.epoch + 1, 0
-        self._spent = self._budget.spent(self.steps_done, self.epoch + self._cursor / self._epoch_length)
-        self.progress = max(self.progress, self._spent)
-        self._finished = self._spent >= 1
-        self._unsaved = True
-        interval_ended = self.steps_done % self._validate_every == 0 if self._validate_every else self._cursor == 0
-        self.validation_due = interval_ended or self._finished
-        if self._bar is not None:
-            self._bar.update(self._spent - self._bar.n)
+    def _leave_update(self) -> None:
+        self._updater.abandon()
+        self._loop.place = None
+        self._loop.validating = False
 
-    def _on_signal(self, number: int, frame: object) -> None:
-        if self._signal == number == signal.SIGINT and self.world == 1:  # torchrun repeats the terminal's Ctrl-C
-            raise KeyboardInterrupt
-        self._signal = number
+    def _after_batch(self, place: Place) -> None:
+        """The loop's body has ended, so whatever the script does after `step` is in a save made here."""
+        loop = self._loop
+        loop.validating = False
+        if place.closes_update:
+            if not loop.closed:  # this rank passed over the batch, but the others wait for its message
+                self._update(self._updater.pending, place, unseen=True)
+            if loop.counted:
+                self._updater.drop_gradients()
+                if self.steps_done % self._plan.log_every == 0:
+                    self._write_training_log()
+                if loop.unsaved and self._plan.save_every and self.steps_done % self._plan.save_every == 0:
+                    self._save()
+            if self._stop.agreed:
+                self._save_and_exit()
+        loop.place = None
 
-    # Batches.
+    def _update(self, optimizers: Sequence[Optimizer], place: Place, unseen: bool = False) -> None:
+        """`unseen` is for an update that the script did not ask for, and so cannot follow with a validation."""
+        loop, budget = self._loop, self._budget
+        news = News(
+            asked=float(loop.asked),
+            watching=float(not unseen),
+            signalled=float(self._stop.number > 0),
+            elapsed_s=budget.now_s() if self.rank == 0 else 0.0,
+            validation_s=budget.validation_s if self.rank == 0 else 0.0,
+        )
+        news = self._updater.apply(optimizers, news, self.steps_done, budget.spent)
+        if self._updater.pending:
+            return
+        self._updater.end(self.steps_done, asked=news.asked > 0)
+        if loop.closed:  # a second update on one batch is no second step
+            return
+        loop.closed = True
+        loop.counted = news.asked > 0
+        budget.elapsed_s = news.elapsed_s
+        budget.validation_s = news.validation_s
+        self._stop.agreed = news.signalled > 0
+        if loop.counted:
+            self.log(step_seconds=loop.busy_s + time.monotonic() - loop.batch_began)  # without the wait for batches
+        unseen = news.watching < self.world or self._stop.agreed  # a validation is for all ranks or none
+        self._feeder.advance()
+        self._advance(ends_epoch=place.in_last_update, stepped=loop.counted, unseen=unseen)
 
-    def _reseed(self, *key: int) -> None:
-        seed = int(np.random.SeedSequence([self._seed, *key]).generate_state(1)[0])
-        (torch.default_generator if self.device.type == "cpu" else torch).manual_seed(seed)
-        random.seed(seed)
-        np.random.seed(seed)
+    def _advance(self, ends_epoch: bool, stepped: bool, unseen: bool) -> None:
+        loop = self._loop
+        if stepped:
+            self.steps_done += 1
+            loop.idle_batches = 0
+            if self.steps_done == 1:  # what cannot be saved should show now, not hours later
+                checkpoint.plain(self.extra, "extra")
+        if ends_epoch:
+            self.epoch += 1
+            self._feeder.cursor = 0
+            for rate in self._updater.rates:
+                rate.after("epoch")
+        self._budget.advance(self.steps_done, self.epoch + self._feeder.share_of_epoch())
+        self.progress = max(self.progress, self._budget.spent)
+        self._logs.show_progress(self._budget.spent)
+        loop.unsaved = self.steps_done > 0
 
-    def _to_device(self, batch: Any) -> Any:
-        if isinstance(batch, tuple | list):
-            return [self._to_device(part) for part in batch]
-        if isinstance(batch, dict):
-            return {name: self._to_device(part) for name, part in batch.items()}
-        if isinstance(batch, Tensor) and batch.is_cpu and self.device.type == "cuda":
-            return batch.pin_memory().to(self.device, non_blocking=True)
-        return batch.to(self.device) if isinstance(batch, Tensor) else batch
+        every = self._plan.validate_every
+        interval_ended = stepped and self.steps_done % every == 0 if every else ends_epoch
+        due = interval_ended or self._budget.finished or loop.validation_owed
+        loop.validation_owed = due and unseen
+        self.validation_due = due and not unseen
 
-    def _share(self, tensors: Iterable[Tensor]) -> None:
-        for tensor in tensors if self.world > 1 else ():
-            dist.broadcast(tensor.detach(), 0)
+    def _progress_after(self, more_steps: int, epochs: float) -> float:
+        return max(self.progress, self._budget.share(self.steps_done + more_steps, epochs))
+
+    def _check_the_outcome(self) -> None:
+        if not self._updater.good_updates:
+            raise SystemExit("error: the run made no good update; check the warnings, the data and the learning rate")
+        if self._best.validated and not self._ranks.from_first((self.out / "best.pt").exists):
+            raise SystemExit(
+                f"error: {self.out}: no best.pt was saved, since {self._best.name} was never finite; "
+                "check the validation data, or monitor another score"
+            )
+        if self._loop.validation_owed:
+            self.say("warning: the last batch made no step, so a validation is still due; run it after the loop")
 
     # Logs and checkpoints.
 
-    def _write_log(self) -> None:
-        if self._logged:
-            stacks = {name: torch.stack(values) for name, values in self._logged.items()}
-            means = {name: stack.where(stack.isfinite(), math.nan).nanmean(0) for name, stack in stacks.items()}
-            self._record("train", self.mean([(1, means)]))
-            self._logged.clear()
+    def _write_training_log(self) -> None:
+        means = self.mean([(1, self._logs.take_means())])
+        if means:
+            self._write_log("train", means)
 
-    def _record(self, split: str, values: Mapping[str, Any]) -> None:
-        if not self._folder:
-            return
-        seconds = round(self._budget.elapsed_s, 1)
-        self._folder.log(dict(split=split, step=self.steps_done, epoch=self.epoch, seconds=seconds, **values))
-        for name, value in values.items() if self._board else ():
-            for index, number in np.ndenumerate(value):
-                self._board.add_scalar("/".join([split, name, *(str(i + 1) for i in index)]), number, self.steps_done)
-        left_s = (self._budget.elapsed_s - self._budget.setup_s) * (1 / self._spent - 1) if self._spent else None
-        left = "" if left_s is None else f"{tqdm.format_interval(left_s)} left  "
-        line = f"{split} step {self.steps_done}  {left}{_summary(values)}"
-        if split == "train" and self._bar is not None and not self._bar.disable:
-            self._bar.set_description_str(line)
-        else:
-            self.say(line)
+    def _write_log(self, split: str, values: Mapping[str, Any]) -> None:
+        where = dict(split=split, step=self.steps_done, epoch=self.epoch, seconds=round(self._budget.elapsed_s, 1))
+        self._logs.write(where, values, self._budget.left_s())
+
+    def _save_if_validating(self) -> None:
+        """torchrun kills 30 s after its SIGTERM, which may be less than one validation batch. So this runs at once."""
+        if self._loop.validating and self._loop.unsaved:
+            self._save(must=True)
+
+    def _save_and_exit(self) -> None:
+        self._leave_update()
+        if self._loop.unsaved:
+            self._save(must=True)
+        self.say(f"stopped and saved at step {self.steps_done}; the same command resumes")
+        raise SystemExit(self._stop.exit_code())
 
     def _save(self, scores: dict[str, Any] | None = None, must: bool = False) -> None:
-        self._unsaved = False
+        """Unless it `must` succeed, a failure to write is only a warning."""
+        self._loop.unsaved = False
         if not self._folder:
             return
-        score = self._sign * scores[self._monitor] if scores else math.inf
-        state = dict(format=files.FORMAT, **self._header, step=self.steps_done, model=self.model.state_dict())
-        state |= dict(extra=self.extra, scores=scores or {}, optimizer=self.optimizer.state_dict())
-        state["trainer"] = dict(
-            optimizer=type(self.optimizer).__name__,
+        with unwrapped(self.model) as model:
+            weights = model.state_dict()
+        position = dict(
             epoch=self.epoch,
-            cursor=self._cursor,
-            epoch_length=self._epoch_length,
+            cursor=self._feeder.cursor,
+            epoch_length=self._feeder.epoch_length,
             progress=self.progress,
-            loss_scale=self._loss_scale,
-            validation_due=self.validation_due,
-            finished=self._budget.limits if self._finished else None,
-            elapsed_s=self._budget.now_s(),
-            setup_s=self._budget.setup_s,
-            validation_s=self._budget.validation_s,
+            validation_due=self.validation_due or self._loop.validation_owed,
         )
-        with contextlib.nullcontext() if must else files.may_fail(f"the checkpoint of step {self.steps_done}"):
-            self._folder.save(state, best=score < self._best)
-            self._best = min(self._best, score)
+        state = dict(
+            format=checkpoint.FORMAT,
+            **self._header,
+            step=self.steps_done,
+            model=weights,
+            extra=self.extra,
+            scores=scores or {},
+            optimizer=self._updater.optimizers[0].state_dict(),
+            trainer=position | self._budget.state() | self._updater.state(),
+        )
+        is_best = self._updater.good_updates > 0 and self._best.is_beaten_by(scores or {})
+        with contextlib.nullcontext() if must else may_fail(f"the checkpoint of step {self.steps_done}"):
+            self._folder.save(state, best=is_best)
+            if is_best:
+                self._best.record(scores or {})
 
-    def _open(self, keep: int, resume: str | Path | None, init: Mapping[str, Any] | None) -> None:
+    def _open(
+        self, keep: int, resume: str | Path | None, init: Mapping[str, Any] | None, notes: Mapping[str, Any]
+    ) -> None:
         """Rank 0 alone touches the folder and tells the others, so the ranks need no shared file system."""
-        found: list[Any] = [None]
-        if self.rank == 0:
-            try:
-                self._folder = files.RunFolder(self.out, keep) if self.is_writer else None
-                if resume or (self._validate_only and (not init or (self.out / "last.pt").exists())):
-                    found[0] = files.load(resume or self.out / "last.pt")
-                elif self._folder:
-                    found[0] = files.newest(self.out)
-                self._refuse_changes(found[0], resume or self.out)
-            except CheckpointError as error:
-                found[0] = error
-        if self.world > 1:
-            dist.broadcast_object_list(found, 0)
-        if isinstance(found[0], CheckpointError):
-            self.close()
-            raise found[0]
-        if found[0]:
-            self._restore(found[0])
+        state, best_scores = self._ranks.from_first(lambda: self._find(keep, resume, has_init=bool(init)))
+        self._best.record(best_scores)
+        if state:
+            with checkpoint.opening(resume or self.out):
+                self._restore(state, resume or self.out)
+            if self._budget.finished and not (state["scores"] and best_scores):  # the last validation is missing
+                self.validation_due = True
+            if init:
+                self.say(f"warning: init is not used, since {resume or self.out} holds a run")
         elif init:
-            fresh = files.transfer(self.model, init, self._header["rows"])
+            fresh = checkpoint.transfer(self.model, init, self._header["rows"])
             self.say(f"loaded the starting weights; left fresh: {', '.join(fresh) or 'nothing'}")
-        if self._validate_only:
-            self.validation_due = self._finished = True
+        self._ranks.share([*self.model.parameters(), *self.model.buffers(), *self._updater.outside()])
+        if self._plan.validate_only:
+            self.validation_due = True
+            self._budget.finished = True
         if self._folder:
-            self._folder.protected = Path(resume).resolve() if resume else None
+            self._folder.write_config(self._header | dict(notes))
             self._folder.rewind(self.steps_done)
-            self._best = self._sign * self._folder.best_scores().get(self._monitor, self._sign * math.inf)
+            self._logs.rewind(self.steps_done)
 
-    def _refuse_changes(self, state: dict[str, Any] | None, where: str | Path) -> None:
-        if state is None:
-            return
-        files.check_resumable(state, where, self._header["task"])
-        old = dict(state["config"], optimizer=state["trainer"]["optimizer"])
-        new = dict(self._header["config"], optimizer=type(self.optimizer).__name__)
-        if self._validate_only:  # other data may be scored
-            old, new = ({k: v for k, v in side.items() if k not in ("data", "optimizer")} for side in (old, new))
-        if changes := files.differences(old, new):
-            raise files.cannot_resume(where, changes)
+    def _find(self, keep: int, resume: str | Path | None, has_init: bool) -> tuple[Any, dict[str, Any]]:
+        """The checkpoint to go on from, if any, and the scores of `best.pt`."""
+        task, config = self._header["task"], self._header["config"]
+        if self._plan.validate_only:
+            return folders.find_to_score(self.out, resume, task, config, has_init), {}
+        self._folder = folders.RunFolder(self.out, keep, protected=resume)
+        state = folders.find_to_resume(self.out, resume, task, dict(config, optimizer=self._updater.name()))
+        return state, self._folder.best_scores()
 
-    def _restore(self, state: dict[str, Any]) -> None:
+    def _restore(self, state: dict[str, Any], where: str | Path) -> None:
         saved = state["trainer"]
-        files.load_weights(self.model, state["model"], self.out)
-        if not self._validate_only:  # the moments come from the file; rate, momentum and decay from this command
-            self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state["optimizer"]["state"]})
+        checkpoint.load_weights(self.model, state["model"], where)
+        self._updater.restore_outside(saved)
         self.steps_done = state["step"]
         self.extra = state["extra"]
         self.epoch = saved["epoch"]
-        self._cursor = saved["cursor"]
-        clock = {name: saved[name] for name in ("elapsed_s", "setup_s", "validation_s")}
-        self._budget = _Budget(self._budget.limits, self._budget.started - saved["elapsed_s"], **clock)
-        self._loss_scale = saved["loss_scale"] if self._dtype == torch.float16 else 1.0
-        self._spent = self._budget.spent(self.steps_done, self.epoch + self._cursor / saved["epoch_length"])
-        self.progress = max(saved["progress"], self._spent)
         self.validation_due = saved["validation_due"]
-        self._finished = self._spent >= 1 or saved["finished"] == self._budget.limits
-        self.validation_due |= self._finished and not state["scores"]  # the budget ran out before a last validation
-        if not self._validate_only:
-            news = "finished; a larger budget continues" if self._finished else "resuming"
+        self._feeder.cursor = saved["cursor"]
+        self._feeder.epoch_length = saved["epoch_length"]
+        self._budget.restore(saved, self.steps_done, self.epoch + self._feeder.share_of_epoch())
+        self.progress = max(saved["progress"], self._budget.spent)
+        if not self._plan.validate_only:
+            self._updater.restore(state, where)
+            news = "finished; a larger budget continues" if self._budget.finished else "resuming"
             self.say(f"step {self.steps_done}: {news}")
+
+
+def _for_json(value: Any) -> Any:
+    if isinstance(value, np.generic | np.ndarray | Tensor):
+        return value.tolist()
+    raise TypeError(f"a config holds numbers, text, and lists and dicts of them, not a {type(value).__name__}")

@@ -48,7 +48,7 @@ def test_an_unrecorded_preset_is_read_from_the_run_folder(trained, tmp_path):
     state = checkpoint.load(trained("cpc"))
     del state["config"]["recipe"]
     torch.save(state, tmp_path / "last.pt")
-    (tmp_path / "config.json").write_text(json.dumps({"flags": {"preset": "paper"}}))
+    (tmp_path / "config.json").write_text(json.dumps(dict(task="cpc", config={}, rows={}, flags={"preset": "paper"})))
     args = train_cpc.parse(["--out", str(tmp_path)])
     assert (args.preset, args.lr, args.optimizer) == ("paper", 4e-4, "adam")
 

@@ -1,5 +1,7 @@
+import copy
 import errno
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -12,8 +14,9 @@ from torch import nn
 
 from minispeech import checkpoint
 from minispeech import trainer as trainer_module
-from minispeech.checkpoint import CheckpointError, read_log
+from minispeech.checkpoint import CheckpointError
 from minispeech.optim import OPTIMIZERS, make_optimizer, make_schedule
+from minispeech.training.logs import read_log
 
 close = torch.testing.assert_close
 
@@ -92,7 +95,7 @@ def test_kill_9_with_workers_resumes_exactly_and_no_batch_repeats(tmp_path):
 
 def test_the_death_of_a_worker_changes_nothing(tmp_path, capsys):
     def kill_workers(trainer):
-        for process in trainer._workers.pool._processes.values() if trainer.steps_done == 2 else ():
+        for process in trainer._feeder.workers.pool._processes.values() if trainer.steps_done == 2 else ():
             process.terminate()
 
     assert (
@@ -186,7 +189,7 @@ def test_a_full_disk_keeps_the_last_checkpoint_and_the_run(tmp_path, monkeypatch
 
     def on_step(trainer):
         if trainer.steps_done == 3:
-            monkeypatch.setattr(checkpoint.os, "fsync", full)
+            monkeypatch.setattr(os, "fsync", full)
         if trainer.steps_done == 5:
             assert checkpoint.load(tmp_path / "last.pt")["step"] == 2 and not (tmp_path / ".partial").exists()
             monkeypatch.undo()
@@ -272,13 +275,35 @@ def test_logs(tmp_path, capsys):
     assert "544 parameters" in printed and "train step 4  00:00 left" in printed and "\r" not in printed
 
 
-def test_the_trainer_copies_out_with_one_other_file(tmp_path):
+def test_the_trainer_copies_out(tmp_path):
     (tmp_path / "mine").mkdir()
     for name in ("trainer.py", "checkpoint.py"):
         shutil.copy(ROOT / "minispeech" / name, tmp_path / "mine")
+    shutil.copytree(ROOT / "minispeech/training", tmp_path / "mine/training")
     example = trainer_module.__doc__.split("\n\n")[1].replace("1000", "3")
     setup = "import sys, torch; sys.modules['minispeech'] = None; from mine.trainer import Trainer\n"
     setup += "model = torch.nn.Linear(2, 2); optimizer = torch.optim.SGD(model.parameters())\n"
     setup += "train_set = valid_set = [(torch.ones(3, 2), torch.ones(3, 2))]\nif True:\n"
     subprocess.run([sys.executable, "-c", setup + example], cwd=tmp_path, check=True)
     assert checkpoint.load(tmp_path / "run/best.pt")["step"] == 3
+
+
+def test_soap_takes_a_closure_and_channels_last_weights():
+    x = torch.randn(4, 16, 5, 5)
+    plain = nn.Sequential(nn.Conv2d(16, 64, 3), nn.Conv2d(64, 16, 3), nn.Conv2d(16, 2, 1))  # each way of updating
+    last = copy.deepcopy(plain).to(memory_format=torch.channels_last)
+    plain_optimizer, last_optimizer = (make_optimizer(model, "soap", 0.01, weight_decay=0.1) for model in (plain, last))
+
+    def closure():
+        plain_optimizer.zero_grad()
+        (loss := plain(x).square().mean()).backward()
+        return loss
+
+    losses = []
+    for _ in range(6):
+        losses.append(plain_optimizer.step(closure).item())
+        for source, target in zip(plain.parameters(), last.parameters(), strict=True):
+            target.grad = torch.empty_like(target).copy_(source.grad)
+        last_optimizer.step()
+    close(last.state_dict(), plain.state_dict())
+    assert len(set(losses)) == 6 and not last[0].weight.is_contiguous()
