@@ -10,7 +10,7 @@ from minispeech import flags
 from minispeech.data import crops
 from minispeech.data.clips import hold_out
 from minispeech.data.crops import Crops
-from minispeech.errors import clean_exit
+from minispeech.errors import InputError, clean_exit
 from minispeech.models.cpc import PRESETS, CPCLoss, Encoder, perplexity
 from minispeech.pictures import save_picture
 from minispeech.script import Run
@@ -49,6 +49,7 @@ RECIPES = {
         validate_every=6000,
     ),
 }
+MAX_CROPS = 4096  # in a batch
 VALID_SHARE = 0.04  # of the recordings, when the corpus has no validation split
 MAX_VALID_CLIPS = 500
 MAX_VALID_BATCHES = 30
@@ -59,17 +60,19 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = flags.parser(__doc__, monitor="cpc_loss")
     add = parser.add_argument_group("units").add_argument
     add("--features", choices=crops.FEATURES, help="mels standardised by file, or upstream's; --init keeps its own")
-    add("--batch-speakers", type=flags.COUNT, help="speakers in a batch")
-    add("--batch-crops", type=flags.COUNT, help="crops of each speaker")
+    add("--batch-speakers", type=flags.number(int, 1, MAX_CROPS), help="speakers in a batch")
+    add("--batch-crops", type=flags.number(int, 1, MAX_CROPS), help="crops of each speaker")
     add("--crop-frames", type=flags.number(int, crops.MIN_FRAMES), help="10 ms frames in a crop")
     add("--predict-steps", type=flags.number(int, 1, 16), help="how many 20 ms steps ahead to predict")
-    add("--negatives", type=flags.WHOLE, help="for each prediction; 0 takes all the speaker's frames in the batch")
+    add("--negatives", type=flags.number(int, 0, 4096), help="for each prediction; 0 takes all the speaker's frames")
     add("--spare-steps", type=flags.WHOLE, default=0, help="20 ms steps round a target that are never negatives")
     return flags.parse(parser, argv, "cpc", RECIPES)
 
 
 def prepare(args: argparse.Namespace, run: Run, features: str) -> tuple[Crops, Crops]:
     """Cache the mels of every recording, and give the training and the validation batches."""
+    if features not in crops.FEATURES:
+        raise InputError(f"{args.init or args.out}: has the unknown features {features!r}; upgrade minispeech")
     clips = crops.load(run.corpus(), features, args.cache)
     valid_corpus = run.valid_corpus()
     if valid_corpus:
@@ -126,6 +129,8 @@ def validate(trainer: Trainer, encoder: Encoder, criterion: CPCLoss, valid_set: 
 @clean_exit()
 def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
+    if args.batch_speakers * args.batch_crops > MAX_CROPS:
+        raise InputError(f"--batch-speakers times --batch-crops is above {MAX_CROPS}; use --accumulate for more")
     run = Run(args)
 
     # Data: crops of log-mels, grouped by speaker. Weights that we go on from keep the features that they learnt.

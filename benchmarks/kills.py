@@ -24,31 +24,42 @@ SCRIPTS = {
 }
 
 
+def kill_after(command: list[str], step: int) -> None:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        for line in process.stderr or ():
+            logged = re.match(r"train step (\d+)", line)
+            if logged and int(logged[1]) >= step:
+                break
+        time.sleep(random.uniform(0, 0.05))  # into a step, a validation or a save
+        process.kill()
+
+
+def same_weights(first: Path, second: Path) -> bool:
+    expected = torch.load(first, weights_only=True)["model"]
+    found = torch.load(second, weights_only=True)["model"]
+    return all(torch.equal(expected[name], found[name]) for name in expected)
+
+
 def trial(command: list[str], folder: Path, kills: int, steps: int) -> dict[str, object]:
-    subprocess.run([*command, "--out", str(folder / "whole")], check=True, capture_output=True)
-    command, killed_at = [*command, "--out", str(folder / "killed")], []
+    whole = folder / "whole"
+    killed = folder / "killed"
+    subprocess.run([*command, "--out", str(whole)], check=True, capture_output=True)
+    saved_steps = []
     for target in sorted(random.sample(range(1, steps), kills)):
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-            for line in process.stderr or ():
-                if (logged := re.match(r"train step (\d+)", line)) and int(logged[1]) >= target:
-                    break
-            time.sleep(random.uniform(0, 0.05))  # into a step, a validation or a save
-            process.kill()
-        last = folder / "killed/last.pt"
-        killed_at.append(torch.load(last, weights_only=True)["step"] if last.exists() else 0)
-    subprocess.run(command, check=True, capture_output=True)
-    pairs = [
-        [torch.load(folder / run / name, weights_only=True)["model"] for run in ("whole", "killed")]
-        for name in ("last.pt", "best.pt")
-    ]
-    return dict(identical=all(torch.equal(a[key], b[key]) for a, b in pairs for key in a), killed_after_step=killed_at)
+        kill_after([*command, "--out", str(killed)], target)
+        last = killed / "last.pt"
+        saved_steps.append(torch.load(last, weights_only=True)["step"] if last.exists() else 0)
+    subprocess.run([*command, "--out", str(killed)], check=True, capture_output=True)
+    identical = all(same_weights(whole / name, killed / name) for name in ("last.pt", "best.pt"))
+    return dict(identical=identical, killed_after_step=saved_steps)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=20, help="for each script (default: 20)")
     parser.add_argument("--steps", type=int, default=120, help="in each run (default: 120)")
-    args, results = parser.parse_args(), []
+    args = parser.parse_args()
+    results = []
     with tempfile.TemporaryDirectory() as scratch:
         data = demo.write(Path(scratch, "data"), phrases=4, keywords=2)
         shared = ["--data", str(data), "--cache", f"{scratch}/cache", "--steps", str(args.steps)]

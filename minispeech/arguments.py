@@ -11,6 +11,8 @@ import torch
 from .errors import warn_of_data
 from .training.ranks import pick_device
 
+LARGEST = {int: 2**63 - 1, float: 1e38}  # what torch's int64 and float32 hold
+
 
 class _Store(argparse.Action):
     """Keeps a flag's last value, as argparse does, but says so when that drops an earlier one."""
@@ -39,12 +41,14 @@ class Parser(argparse.ArgumentParser):
 
 
 def number(kind: type, low: float, high: float = math.inf, *, above: bool = False) -> Callable[[str], Any]:
-    """An argparse type for a finite number of `kind` from `low` (or `above` it) to `high`."""
+    """An argparse type for a finite number of `kind` (int or float), from `low` (or `above` it) to `high`."""
 
     def parse(text: str) -> Any:
         value = kind(text)
         in_range = low < value <= high if above else low <= value <= high
-        if not in_range or value == math.inf:
+        if in_range and value > LARGEST[kind]:
+            raise argparse.ArgumentTypeError(f"{text[:30]} is too large; the limit is {LARGEST[kind]:g}")
+        if not in_range:
             lower = f"above {low:g}" if above else f"at least {low:g}"
             upper = f" and at most {high:g}" if high < math.inf else ""
             raise argparse.ArgumentTypeError(f"{text} must be {lower}{upper}")

@@ -17,6 +17,7 @@ EXTRAS = {
     "onnx": "onnx onnxscript onnxruntime",
     "text": "phonemizer espeakng-loader",
 }
+OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "Invalid buffer size")
 
 
 class InputError(ValueError):
@@ -45,6 +46,11 @@ def optional(module: str, extra: str) -> ModuleType:
         raise InputError(f"this needs the [{extra}] extra: pip install {EXTRAS[extra]}") from None
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """torch has a class for this on CUDA, but on the CPU and on MPS only a message."""
+    return isinstance(error, MemoryError) or any(words in str(error) for words in OUT_OF_MEMORY)
+
+
 def describe(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename:
         return f"error: {error.filename}: {error.strerror}"
@@ -58,6 +64,11 @@ def clean_exit() -> Iterator[None]:
         yield
     except (InputError, CheckpointError, OSError) as error:
         say(describe(error))
+        raise SystemExit(2) from None
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        say("error: out of memory; use a smaller batch (--accumulate makes up for it), model or input")
         raise SystemExit(2) from None
     except KeyboardInterrupt:
         raise SystemExit(130) from None

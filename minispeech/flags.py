@@ -24,6 +24,8 @@ SHARE = number(float, 0, 1)
 SETTINGS = dict[str, Any](type=setting, nargs="+", action="extend")  # keywords, for any number of NAME=VALUE
 
 DEMO_MINUTES = 1.0
+MAX_WORKERS = 256
+MAX_ACCUMULATE = 100_000
 MAX_IMPORT_S = 30  # a process that has worked for longer is a notebook, and that work is not ours
 _process_began = [time.monotonic() - min(time.process_time(), MAX_IMPORT_S)]  # the first command takes it
 
@@ -59,12 +61,22 @@ def parser(description: str | None, monitor: str) -> argparse.ArgumentParser:
     add("--milestones", type=SHARE, nargs="+", default=[0.5, 0.75], metavar="SHARE", help="shares of the budget")
     add("--clip-norm", type=SIZE, default=1.0, help="the largest gradient norm; 0 is off")
     add("--clip-value", type=SIZE, default=0.0, help="the largest gradient element, after --clip-norm; 0 is off")
-    add("--accumulate", type=COUNT, default=1, metavar="BATCHES", help="batches in an update, on each rank")
+    add(
+        "--accumulate",
+        type=number(int, 1, MAX_ACCUMULATE),
+        default=1,
+        metavar="BATCHES",
+        help="batches in an update, on each rank",
+    )
 
     add = flags.add_argument_group("machine").add_argument
     add("--device", type=device, default="auto", help="cpu, cuda, cuda:N or mps; auto takes CUDA if there is one")
     add("--precision", choices=PRECISIONS, default="fp32", help="of the forward pass; fp16 scales the loss")
-    add("--workers", type=WHOLE, help="processes that make batches (default: 0, or 1 for small keyword runs off CUDA)")
+    add(
+        "--workers",
+        type=number(int, 0, MAX_WORKERS),
+        help="processes that make batches (default: 0, or the preset's off CUDA)",
+    )
     add("--compile", action="store_true", help="torch.compile the model's loop-free layers (default: off)")
     add("--seed", type=WHOLE, default=0, help="for weights, batches and dropout")
     add("--deterministic", action="store_true", help="allow only repeatable GPU kernels (default: off)")

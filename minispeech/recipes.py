@@ -70,10 +70,11 @@ def choose_recipe(args: argparse.Namespace, recipes: Recipes) -> dict[str, Any]:
     if not args.resumed or "recipe" not in args.resumed:
         preset = args.preset or "small"
         return dict(preset=preset, defaults=dict(recipes[_name(getattr(args, "model", None), preset)]))
-    recipe = args.resumed["recipe"]
+    with checkpoint.opening(args.resume or args.out):
+        recipe = dict(preset=args.resumed["recipe"]["preset"], defaults=dict(args.resumed["recipe"]["defaults"]))
     if args.preset and args.preset != recipe["preset"]:
         raise folder.cannot_resume(args.resume or args.out, [f"--preset was {recipe['preset']}, is now {args.preset}"])
-    return dict(recipe)
+    return recipe
 
 
 def _name(model: str | None, preset: str) -> str:

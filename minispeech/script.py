@@ -23,6 +23,7 @@ from .training.ranks import pick_device
 
 __all__ = ["Run"]
 
+MAX_SIZE = 1_000_000  # of a number after --set
 RISING_SCORES = ("accuracy", "si_sdri", "alignment", "perplexity", "codes_in_use")  # for all others, lower is better
 TRAINER_FLAGS = """out task epochs steps minutes started device precision accumulate clip_norm clip_value seed
     deterministic workers validate_every validate_only monitor save_every log_every keep resume tensorboard""".split()
@@ -81,6 +82,11 @@ class Run:
             if not isinstance(kept, dict) or part not in kept:
                 return value
             kept = kept[part]
+        unknown = kept.keys() - value.keys() if isinstance(kept, dict) and isinstance(value, dict) else ()
+        if unknown or (isinstance(value, dict | str) and not isinstance(kept, type(value))):
+            raise InputError(
+                f"{self._source}: {key} holds {unknown or kept}, which this version does not know; upgrade"
+            )
         typed = flag is not None and flag.removeprefix("--").replace("-", "_") in self._args.given
         changes = differences(kept, value, key) if typed else []
         if changes and self._args.init:
@@ -107,7 +113,8 @@ class Run:
                 cause = "the data decide it" if name in fixed else f"{model.__name__} has no such setting"
                 raise InputError(f"--set {name}: {cause}; choose from {', '.join(defaults)}")
             if not _is_like(value, defaults[name]):
-                raise InputError(f"--set {name}={value}: give a value like the present one, {sizes[name]!r}")
+                limits = f", from 0 to {MAX_SIZE:,}" if type(defaults[name]) in (int, float) else ""
+                raise InputError(f"--set {name}={value}: give a value like the present one, {sizes[name]!r}{limits}")
             sizes[name] = value
         changes = differences(before, sizes, "model")
         if self.resuming and changes:
@@ -178,9 +185,9 @@ def _is_like(value: Any, default: Any) -> bool:
     if default is None:
         return True
     if type(default) is int:
-        return type(value) is int and value >= 0
+        return type(value) is int and 0 <= value <= MAX_SIZE
     if type(default) is float:
-        return type(value) in (int, float) and 0 <= value < float("inf")
+        return type(value) in (int, float) and 0 <= value <= MAX_SIZE
     return isinstance(value, type(default))
 
 
