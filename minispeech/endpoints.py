@@ -30,7 +30,7 @@ STRIKE_FRAMES = 3  # a sound that is loudest so soon after it starts was struck
 
 SAME_SOUND_GAP = 3
 CONSONANT_GAP = 20  # the longest closure between a vowel and a consonant of its word
-CONSONANT_REACH = 50  # how far from a sound with a vowel such consonants may go on
+CONSONANT_REACH = 50  # how far from a sound with a vowel such a consonant may start
 CONSONANT_LEAD_DB = 10  # how much louder than the loudest vowel a consonant may be
 WORD_GAP = 30  # a pause that any speech is joined across
 PHRASE_GAP = 80  # a pause that speech about as loud as the rest is joined across
@@ -107,7 +107,7 @@ def _held(mask: np.ndarray, level: np.ndarray, n_frames: int) -> np.ndarray:
     """Whether each frame is the middle of `n_frames` that are all in `mask`, at a level that is not dying away."""
     masks = sliding_window_view(np.pad(mask, n_frames // 2), n_frames)  # (frames, n_frames)
     levels = sliding_window_view(np.pad(level, n_frames // 2, "edge"), n_frames)
-    fall_db = levels[:, 0] - levels[:, -1]
+    fall_db = levels[:, :2].max(1) - levels[:, -1]  # a strike may start late in the first frame
     return masks.all(1) & (fall_db < VOWEL_MAX_FALL_DB) & (np.ptp(levels, axis=1) < VOWEL_MAX_RANGE_DB)
 
 
@@ -115,8 +115,9 @@ def _vowel_frames(wave: np.ndarray, rate: int, level: np.ndarray) -> np.ndarray:
     """Which frames are in a vowel. If none is, loudness is all there is to go by, and the loudest frames stand in."""
     periodicity, share = _voicing(wave, rate)
     stands_out = level > SILENT_DB
-    periodic = _held(periodicity > MIN_PERIODICITY, level, VOWEL_FRAMES) & stands_out
-    creaky = _held(share > 0.5, level, CREAKY_FRAMES) & stands_out
+    plain = level_db(wave, rate // FRAMES_PER_SECOND)
+    periodic = _held(periodicity > MIN_PERIODICITY, plain, VOWEL_FRAMES) & stands_out
+    creaky = _held(share > 0.5, plain, CREAKY_FRAMES) & stands_out
     is_vowel = periodic | (creaky & (level > level[periodic].max(initial=-np.inf) + CREAKY_LEAD_DB))
     return is_vowel if is_vowel.any() else level > level.max() - 10
 
@@ -157,10 +158,10 @@ def _speech(sounds: list[_Sound]) -> list[_Sound]:
     for voiced in (sound for sound in sounds if sound.has_vowel):
         start, end = voiced.start, voiced.end
         for sound in consonants:
-            if 0 <= sound.start - end <= CONSONANT_GAP and sound.end - voiced.end <= CONSONANT_REACH:
+            if 0 <= sound.start - end <= CONSONANT_GAP and sound.start - voiced.end <= CONSONANT_REACH:
                 end = sound.end
         for sound in reversed(consonants):
-            if 0 <= start - sound.end <= CONSONANT_GAP and voiced.start - sound.start <= CONSONANT_REACH:
+            if 0 <= start - sound.end <= CONSONANT_GAP and voiced.start - sound.end <= CONSONANT_REACH:
                 start = sound.start
         widened.append(voiced._replace(start=start, end=end))
     return widened
