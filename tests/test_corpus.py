@@ -1,4 +1,6 @@
 import json
+import os
+import re
 import unicodedata
 
 import numpy as np
@@ -264,3 +266,104 @@ def test_a_recording_in_two_corpora_is_used_once_and_stays_held_out(tmp_path):
     corpus = read_corpora([tmp_path / "c/test", tmp_path / "c"])
     assert [(u.path.name, u.split) for u in corpus.utterances] == [("2.wav", "test"), ("1.wav", "train")]
     assert "used once" in corpus.notes[0]
+
+
+def splits(corpus):
+    return [(u.name, u.split) for u in corpus.utterances]
+
+
+def test_kaldi_paths_may_start_at_the_root_and_its_audio_is_not_found_twice(tmp_path):
+    build(tmp_path, ["WAVE/a.wav", "WAVE/b.wav", ("train/wav.scp", "a WAVE/a.wav"), ("test/wav.scp", "b WAVE/b.wav")])
+    corpus = read_corpus(tmp_path)
+    assert splits(corpus) == [("test/b", "test"), ("train/a", "train")]
+    assert corpus.layout == "Kaldi" and not corpus.notes
+    corpus = read_corpus(tmp_path / "train")
+    assert corpus.utterances[0].path == tmp_path / "WAVE/a.wav" and f"start from {tmp_path}" in corpus.notes[0]
+
+
+@pytest.mark.parametrize(
+    "name, text", [("metadata.csv", "wavs/1.wav|a\nwavs/2.wav|b"), ("wav.scp", "a wavs/1.wav\nb wavs/2.wav")]
+)
+def test_paths_start_in_the_working_folder_for_a_whole_list_or_not_at_all(tmp_path, monkeypatch, name, text):
+    build(tmp_path, ["wavs/1.wav", "wavs/2.wav", "own/wavs/2.wav", (f"own/{name}", text), (f"apart/{name}", text)])
+    monkeypatch.chdir(tmp_path)
+    corpus = read_corpus("own")
+    assert [u.path.as_posix() for u in corpus.utterances] == ["own/wavs/2.wav"] and f"{name}:1" in corpus.skipped[0]
+    corpus = read_corpus("apart")
+    assert len(corpus.utterances) == 2 and "its paths are taken to start from" in corpus.notes[0]
+
+
+@pytest.mark.parametrize("name", ["eval_sentences10.tsv", "favourites.tsv"])
+def test_a_side_list_beside_split_folders_is_named_but_is_not_the_corpus(tmp_path, name):
+    corpus = read_corpus(build(tmp_path, ["train/a.wav", "train/b.wav", "test/c.wav", (name, "c\tSome words")]))
+    assert splits(corpus) == [("test/c", "test"), ("train/a", "train"), ("train/b", "train")]
+    assert name in corpus.notes[0]
+
+
+def test_languages_called_like_splits_keep_their_own(tmp_path):
+    for language in ("tr", "tt"):
+        for split in ("train", "dev", "test"):
+            build(tmp_path / language, [f"clips/{split}.mp3", (f"{split}.tsv", f"path\tsentence\n{split}.mp3\tHi")])
+        (tmp_path / language / "validated.tsv").write_bytes(b"\xc3\xa9\xff")  # opening it would be an error
+    corpus = read_corpus(tmp_path)
+    assert [u.split for u in corpus.utterances] == ["valid", "test", "train"] * 2
+    assert "validated.tsv" in corpus.notes[0]
+
+
+@pytest.mark.parametrize(
+    "files, expected",
+    [
+        ([("train.csv", "a|x\nb|y"), ("test.csv", "b|y")], [("train/a", "train"), ("test/b", "test")]),
+        ([("train.csv", "path,split\na,\nb,test")], [("train/a", "train"), ("test/b", "test")]),
+        ([("metadata.csv", "a|x\nb|y")], [("train/a", "train"), ("test/b", "test")]),
+    ],
+    ids=["in both lists", "a column in train.csv", "one list over both folders"],
+)
+def test_test_audio_stays_in_the_test_split(tmp_path, files, expected):
+    assert set(splits(read_corpus(build(tmp_path, ["train/a.wav", "test/b.wav", *files])))) == set(expected)
+
+
+@pytest.mark.parametrize(
+    "files, note",
+    [
+        (["dev-clean/a.wav", "test-clean/b.wav"], "test-clean: not taken for a test split"),
+        (["a.wav", ("metadata.csv", "a|x"), ("test.csv", "a|x")], "hold nothing out of training"),
+        (["a1.wav", ("transcripts.txt", "a1 hello"), ("notes.txt", "nothing")], r"look like lists.*transcripts.txt$"),
+        (["wav/a1.wav", ("etc/txt.done.data", '( a1 "Hello" )')], "look like lists.*txt.done.data"),
+        (["a.wav", "metadata.xlsx"], "look like lists.*metadata.xlsx"),
+        (["en/a.wav", "noises/metadata.csv"], "metadata.csv: an empty list"),
+        (["en/a.wav", ("noises/metadata.csv", "gone|x")], "metadata.csv:1: names no audio"),
+        (["a.wav", ("testing_list.txt", "b.wav")], "1 of its 1 lines name no recording"),
+    ],
+)
+def test_what_is_not_used_is_named(tmp_path, files, note):
+    assert re.search(note, "\n".join(read_corpus(build(tmp_path, files)).notes))
+
+
+def test_links_neither_stop_a_corpus_nor_repeat_it(tmp_path):
+    build(tmp_path, ["bo/a.wav"])
+    (tmp_path / "ann").symlink_to("bo")
+    (tmp_path / "loop").symlink_to("loop")
+    corpus = read_corpus(tmp_path)
+    assert splits(corpus) == [("bo/a", "")] and "more than once" in corpus.notes[0] and "loop" in corpus.notes[1]
+
+
+def test_a_folder_that_may_not_be_read_is_named_and_left_out(tmp_path, monkeypatch):
+    def scandir(folder, scandir=os.scandir):  # chmod would not stop root
+        if folder.name in ("private", "lost+found"):
+            raise PermissionError(13, "Permission denied")
+        return scandir(folder)
+
+    build(tmp_path, ["a.wav", "private/b.wav", "lost+found/c.wav"])
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", scandir)
+        corpus = read_corpus(tmp_path)
+    assert splits(corpus) == [("a", "")]
+    assert corpus.notes == [f"{tmp_path / 'private'}: cannot be read (Permission denied), and is left out"]
+
+
+def test_a_kind_of_mixture_is_chosen_by_its_path(tmp_path):
+    build(tmp_path, [f"{folder}/a.wav" for folder in ("mix_clean", "mix_both", "s1", "s2", "noise")])
+    assert "mix_both" in read_corpus(tmp_path).notes[0]
+    (u,) = read_corpus(tmp_path / "mix_both").utterances
+    assert (u.name, [path.parent.name for path in (u.path, *u.sources)]) == ("a", ["mix_both", "s1", "s2"])

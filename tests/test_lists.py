@@ -9,7 +9,7 @@ import unicodedata
 import pytest
 
 from minispeech.data.corpus import read_corpus
-from minispeech.data.corpus.lists import MAX_LINE_CHARACTERS
+from minispeech.data.corpus.lists import MAX_LINE_CHARACTERS, read_lines
 from minispeech.errors import InputError
 
 ROWS = [
@@ -142,3 +142,53 @@ def test_damaged_lists_never_crash(read, tmp_path, seed):
             assert all(u.path.is_file() for u in read_corpus(tmp_path).utterances)
         except InputError as error:
             assert str(tmp_path) in str(error)
+
+
+@pytest.mark.parametrize(
+    "content, message",
+    [
+        ('path,text\nb,"one\nc,"two\n', ":2: a quote is never closed"),
+        ('path,text\nb,"one\nc,two"\n', ":2: a quote is never closed"),
+        ("path,text,Text\nb,one,two\n", ":1: two columns are called text"),
+        ("path,start_ms,end_ms\nb,0,500\n", ": column start_ms is not in seconds"),
+        ("path,start,end\nb,inf,\n", ":2: times"),
+        ('{"path": "b", "text": ["one", "two"]}', ":1: text holds several values"),
+    ],
+)
+def test_what_would_be_misread_is_refused(read, content, message):
+    with pytest.raises(InputError, match="metadata.csv" + message):
+        read(content)
+
+
+def test_a_quoted_cell_may_span_lines_and_nan_is_no_value(read):
+    assert read('text,path\n"one\ntwo",b\n') == [("wavs/b.WAV", "", "one two")]
+    assert read('{"path": "b", "speaker": NaN}') == [("wavs/b.WAV", "", "")]
+
+
+@pytest.mark.parametrize(
+    "content, note",
+    [
+        ("id,path,words,duration,empty\n1,b,Hi,2,\n", "columns that are not used: id, words, duration"),
+        ('{"path": "b", "text": "a", "sentence": "b"}', "columns that are not used: sentence"),
+        ("path,split\nb,holdout\nc,train\n", "and so are not held out: 'holdout'"),
+        ("gone,Hi\nb,Ho\n", "all above line 2 is taken for a title, and not used"),
+        ("b|Mały".encode("cp1250"), "read as Windows-1252; if any letter comes out wrong, save it as UTF-8"),
+    ],
+)
+def test_what_a_list_says_in_vain_is_named(read, tmp_path, content, note):
+    read(content)
+    assert read_corpus(tmp_path).notes[0].endswith(note)
+
+
+def test_the_encoding_of_other_text_files_is_named(tmp_path, capsys):
+    for name in "ab":
+        (tmp_path / f"{name}.wav").touch()
+        (tmp_path / f"{name}.txt").write_bytes("Да".encode("cp1251"))
+    assert "a.txt and 1 more: not UTF-8, so read as Windows-1252" in read_corpus(tmp_path).notes[0]
+    assert read_lines(tmp_path / "a.txt") == ["Äà"] and "Windows-1252" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("header", ["start_time,end_time", "start,stop", "Begin,End"])
+def test_spans_under_other_names(read, tmp_path, header):
+    read(f"path,{header}\nb,0.5,1.5\n")
+    assert [(u.start_s, u.end_s) for u in read_corpus(tmp_path).utterances] == [(0.5, 1.5)]

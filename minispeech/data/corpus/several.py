@@ -7,8 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...text import nfc
-from .folders import read_corpus
-from .utterances import Corpus, Utterance
+from .manifests import MAIN_NAMES
+from .read import read_corpus
+from .utterances import HELD_OUT, Corpus, Utterance, join
 
 
 def read_corpora(paths: Sequence[str | Path]) -> Corpus:
@@ -18,7 +19,7 @@ def read_corpora(paths: Sequence[str | Path]) -> Corpus:
     name unless another corpus has it too, and is then `vctk/SPEAKER`. Recordings with no speaker get the corpus's
     name as a stand-in. Labels do not change.
     """
-    distinct = list({Path(path).resolve(): Path(path) for path in paths}.values())
+    distinct = list({os.path.realpath(path): Path(path) for path in paths}.values())
     corpora = [read_corpus(path) for path in distinct]
     if len(corpora) == 1:
         return corpora[0]
@@ -28,22 +29,16 @@ def read_corpora(paths: Sequence[str | Path]) -> Corpus:
     shared = {speaker for speaker, count in users.items() if count > 1}
     utterances = [_renamed(u, name, shared) for name, corpus in named for u in corpus.utterances]
 
-    notes = [note for corpus in corpora for note in corpus.notes]
+    notes = []
     if shared:
         notes.append(f"{len(shared)} speaker names, such as {min(shared)}, are in several corpora: now CORPUS/SPEAKER")
     unique = _once_each(utterances)
     if len(unique) < len(utterances):
         notes.append(f"{len(utterances) - len(unique)} recordings are in more than one corpus, and are used once")
-    return Corpus(
-        root=Path(os.path.commonpath([os.path.abspath(corpus.root) for corpus in corpora])),
-        utterances=unique,
-        layouts={layout for corpus in corpora for layout in corpus.layouts},
-        skipped=[line for corpus in corpora for line in corpus.skipped],
-        orphans=[line for corpus in corpora for line in corpus.orphans],
-        noise=[replace(u, name=f"{name}/{u.name}") for name, corpus in named for u in corpus.noise],
-        notes=notes,
-        parts=corpora,
-    )
+    noise = [replace(u, name=f"{name}/{u.name}") for name, corpus in named for u in corpus.noise]
+    root = Path(os.path.commonpath([os.path.abspath(corpus.root) for corpus in corpora]))
+    whole = join(root, corpora)
+    return replace(whole, utterances=unique, noise=noise, notes=whole.notes + notes, parts=corpora)
 
 
 def _short_names(paths: Sequence[Path]) -> list[str]:
@@ -51,7 +46,7 @@ def _short_names(paths: Sequence[Path]) -> list[str]:
     chains = []
     for path in paths:
         chain = [nfc(part) for part in Path(os.path.abspath(path)).parts]
-        if path.is_file() and path.stem.lower() in ("metadata", "manifest"):
+        if path.is_file() and path.stem.lower() in MAIN_NAMES:
             chain[-2:] = [chain[-2]]  # such a list is known by its folder
         chains.append(chain)
     if len(set(map(tuple, chains))) < len(chains):  # two such lists in one folder
@@ -79,11 +74,10 @@ def _renamed(utterance: Utterance, corpus_name: str, shared_speakers: set[str]) 
 
 def _once_each(utterances: list[Utterance]) -> list[Utterance]:
     """Corpora may overlap. The first to hold a recording keeps it, but what any of them holds out stays held out."""
-    rank = {"test": 2, "valid": 1}
     kept: dict[tuple[str, float, float | None], Utterance] = {}
     for utterance in utterances:
         key = (os.path.realpath(utterance.path), utterance.start_s, utterance.end_s)
         first = kept.setdefault(key, utterance)
-        if rank.get(utterance.split, 0) > rank.get(first.split, 0):
+        if HELD_OUT[utterance.split] > HELD_OUT[first.split]:
             kept[key] = replace(first, split=utterance.split)
     return list(kept.values())
