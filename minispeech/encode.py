@@ -1,16 +1,16 @@
 """Speech to discrete units from a checkpoint, and their scores."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from . import audio, upstream
+from . import audio, checkpoint, upstream
 from .data import crops
-from .data.corpus import read_corpus
+from .data.corpus import Corpus, read_corpus
 from .data.corpus.lists import read_lines
 from .errors import InputError, warn
 from .metrics import Token, abx_error, bitrate
@@ -23,10 +23,31 @@ UNITS_PER_SECOND = 50
 
 
 class Encoding(NamedTuple):
+    """What a recording is encoded as. Each array has a row for every 20 ms."""
+
     units: np.ndarray  # (frames,) ids, 50 a second
     vectors: np.ndarray  # (frames, dim): each unit's code
-    context: np.ndarray | None
-    unquantized: np.ndarray | None
+    context: np.ndarray | None  # (frames, c_dim): the recurrent network's output, if asked for
+    unquantized: np.ndarray | None  # (frames, dim): the vectors before quantising, if asked for
+
+
+def _with_neighbours(blocks: list[torch.Tensor]) -> Iterator[tuple[torch.Tensor, slice]]:
+    """Each block of mels with two frames of its neighbours, and which of the resulting units are the block's own.
+
+    Unit t sees mel frames 2t - 1 to 2t + 2, so this gives the units of one pass over the whole recording. Every block
+    but the last has an even number of frames. `blocks` is emptied on the way, to free its memory.
+    """
+    before = blocks[0][:0]
+    while blocks:
+        mels = blocks.pop(0)
+        after = blocks[0][:2] if blocks else mels[:0]
+        padded = torch.cat([before, mels, after])
+        if len(padded) < 2:  # a recording of a few samples still gives one unit
+            yield torch.cat([padded, torch.zeros_like(padded)]), slice(0, 1)
+        else:
+            first = len(before) // 2
+            yield padded, slice(first, first + len(mels) // 2)
+        before = mels[-2:]
 
 
 class UnitEncoder:
@@ -34,11 +55,12 @@ class UnitEncoder:
 
     def __init__(self, path: str | Path, device: str = "cpu") -> None:
         state = upstream.load(path, "cpc")
-        self._model = Encoder(**state["config"]["model"]).to(device).eval()
-        self._kind = state["config"]["features"]
+        self._model = checkpoint.build_model(Encoder, state, path, prefix="encoder.").to(device)
+        with checkpoint.opening(path):
+            self._kind = state["config"]["features"]
+            if self._kind not in crops.FEATURES:
+                raise KeyError(self._kind)
         self._device = device
-        weights = {k.removeprefix("encoder."): v for k, v in state["model"].items() if k.startswith("encoder.")}
-        self._model.load_state_dict(weights)
         self.codebook: np.ndarray = self._model.quantizer.embedding.cpu().numpy()
 
     @torch.no_grad()
@@ -46,28 +68,33 @@ class UnitEncoder:
         self, waves: Iterable[np.ndarray], rate: int, *, context: bool = False, unquantized: bool = False
     ) -> Encoding:
         """Encode a recording that arrives in blocks. Only its mels and the result are ever held whole."""
+        rate = audio.as_rate(rate)
         mono = audio.mono_stream(audio.as_wave(wave, rate) for wave in waves)
-        blocks = crops.features(audio.resampled(mono, rate, crops.RATE), self._kind)[::-1]
+        blocks = crops.features(audio.resampled(mono, rate, crops.RATE), self._kind)
+
         model = self._model
-        units, contexts, inputs, state = list[np.ndarray](), [], [], None
-        before = blocks[-1][:0]
-        while blocks:
-            mels = blocks.pop()  # an even number of frames, but for the last
-            after = blocks[-1][:2] if blocks else mels.new_zeros(max(2 - len(mels) - len(before), 0), mels.shape[1])
-            x = model.unquantized(torch.cat([before, mels, after]).T[None].to(self._device))
-            x, before = x[:, len(before) // 2 :][:, : max(len(mels) // 2, not units)], mels[-2:]
-            ids = model.quantizer.nearest(x)
+        units, contexts, continuous = [], [], []
+        state = None  # of the recurrent network, carried from block to block
+        for mels, own in _with_neighbours(blocks):
+            x = model.unquantized(mels.T[None].to(self._device))[:, own]  # (1, T, D)
+            ids = model.quantizer.nearest(x)  # (1, T)
             units.append(ids[0].cpu().numpy())
             if unquantized:
-                inputs.append(x[0].cpu().numpy())
+                continuous.append(x[0].cpu().numpy())
             if context and x.shape[1]:
                 c, state = model.rnn(model.quantizer.embedding[ids], state)
                 contexts.append(c[0].cpu().numpy())
+
         joined = np.concatenate(units)
-        extras = (np.concatenate(parts) if parts else None for parts in (contexts, inputs))
-        return Encoding(joined, self.codebook[joined], *extras)
+        return Encoding(
+            units=joined,
+            vectors=self.codebook[joined],
+            context=np.concatenate(contexts) if context else None,
+            unquantized=np.concatenate(continuous) if unquantized else None,
+        )
 
     def __call__(self, wave: np.ndarray, rate: int, *, context: bool = False, unquantized: bool = False) -> Encoding:
+        """Encode a wave, (samples,) or (samples, channels), at any rate."""
         return self.stream([wave], rate, context=context, unquantized=unquantized)
 
 
@@ -78,7 +105,8 @@ def merge_runs(units: np.ndarray) -> list[tuple[int, int]]:
 
 def _tokens(items: Path, units: dict[str, np.ndarray], codebook: np.ndarray) -> list[Token]:
     """ZeroSpeech's item format: file, onset, offset, phone, previous phone, next phone, speaker."""
-    tokens, missing = [], set()
+    tokens = []
+    missing = set()
     for number, line in enumerate(read_lines(items), 1):
         if not line.strip() or line.lstrip().startswith("#"):
             continue
@@ -91,7 +119,9 @@ def _tokens(items: Path, units: dict[str, np.ndarray], codebook: np.ndarray) -> 
             ) from None
         if name not in units:
             missing.add(name)
-        elif len(ids := units[name][first:last]):
+            continue
+        ids = units[name][first:last]
+        if len(ids):
             tokens.append((codebook[ids], phone, (previous, following), speaker))
     if not tokens:
         raise InputError(f"{items}: names none of the corpus's files; give the item file that belongs to it")
@@ -100,20 +130,29 @@ def _tokens(items: Path, units: dict[str, np.ndarray], codebook: np.ndarray) -> 
     return tokens
 
 
-def evaluate(encoder: UnitEncoder, data: str | Path, items: str | Path | None = None) -> dict[str, Any]:
-    """Bitrate and codes in use; and ABX errors in percent, given `items` or a file CORPUS.item."""
-    corpus, units = read_corpus(data), {}
+def _units_by_name(encoder: UnitEncoder, corpus: Corpus) -> dict[str, np.ndarray]:
+    for line in corpus.notes + [f"skipped {line}" for line in corpus.skipped]:
+        warn(line)
+    units = {}
     for u in corpus.test_part():
         try:
             units[u.name] = encoder.stream(audio.blocks(u.path, u.start_s, u.end_s), audio.sample_rate(u.path)).units
         except InputError as error:
             warn(f"skipped {error}")
     if not units:
-        raise InputError(f"{corpus.root}: no usable audio")
-    joined, beside = np.concatenate(list(units.values())), Path(f"{corpus.root.resolve()}.item")
+        raise InputError(f"{corpus.root}: no usable audio; mend the files above")
+    return units
+
+
+def evaluate(encoder: UnitEncoder, data: str | Path, items: str | Path | None = None) -> dict[str, Any]:
+    """Bitrate and codes in use; and ABX errors in percent, given `items` or a file CORPUS.item."""
+    corpus = read_corpus(data)
+    units = _units_by_name(encoder, corpus)
+    joined = np.concatenate(list(units.values()))
     scores: dict[str, Any] = dict(
         bitrate=bitrate(joined, UNITS_PER_SECOND), codes_in_use=len(set(joined.tolist())), codes=len(encoder.codebook)
     )
+    beside = Path(f"{corpus.root.resolve()}.item")
     if items or beside.exists():
         by_stem = {Path(name).name: ids for name, ids in units.items()}
         tokens = _tokens(Path(items or beside), by_stem | units, encoder.codebook)

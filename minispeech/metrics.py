@@ -4,7 +4,8 @@ import bisect
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,18 @@ from .errors import InputError
 __all__ = ["abx_error", "bitrate", "detection_errors", "mel_cepstral_distortion", "si_sdr", "si_sdr_improvement"]
 
 Token = tuple[np.ndarray, str, tuple[str, str], str]  # frames (T, D), phone, (previous, next phone), speaker
+Cell = tuple[str, str]  # a phone and a speaker, within one context
+
+TRIPLES_PER_BLOCK = 1000
+FULL_WEIGHT_TRIPLES = 15  # a contrast with fewer counts for less, since its mean is mostly noise
+N_CEPSTRA = 13
+
+
+class _Triple(NamedTuple):
+    contrast: tuple[str, str]  # the phones of A and B
+    a: np.ndarray  # (frames, D), each of length 1
+    b: np.ndarray
+    x: np.ndarray
 
 
 def _cheapest_totals(cost: np.ndarray) -> np.ndarray:
@@ -23,23 +36,71 @@ def _cheapest_totals(cost: np.ndarray) -> np.ndarray:
     for diagonal in range(rows + columns - 1):  # the cells of one anti-diagonal do not depend on each other
         i = np.arange(max(0, diagonal - columns + 1), min(rows, diagonal + 1))
         j = diagonal - i
-        total[i + 1, j + 1] = cost[i, j] + np.minimum(total[i, j], np.minimum(total[i, j + 1], total[i + 1, j]))
+        cheapest_before = np.minimum(total[i, j], np.minimum(total[i, j + 1], total[i + 1, j]))
+        total[i + 1, j + 1] = cost[i, j] + cheapest_before
     return total
 
 
 def _warp(costs: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """For each cost matrix, the mean along its cheapest path; and the paths (steps, 2, matrices), -1 when done."""
-    at = np.array([cost.shape for cost in costs]).T
-    padded, each = np.zeros((*at.max(1), len(costs))), np.arange(len(costs))
+    sizes = np.array([cost.shape for cost in costs]).T  # (2, matrices)
+    padded = np.zeros((*sizes.max(1), len(costs)))
     for index, cost in enumerate(costs):
         padded[: len(cost), : cost.shape[1], index] = cost
-    total, moves, path = _cheapest_totals(padded), np.array([[1, 1, 0], [1, 0, 1]]), []
-    sums = total[at[0], at[1], each]
-    while at.any():
-        path.append(at - 1)
-        before = at[:, None] - moves[..., None]
-        at = np.maximum(at - moves[:, total[before[0], before[1], each].argmin(0)], 0)
-    return sums / (np.array(path)[:, 0] >= 0).sum(0), np.array(path)
+    total = _cheapest_totals(padded)
+    each = np.arange(len(costs))
+    sums = total[sizes[0], sizes[1], each]
+
+    # Walk back from the far corner of every matrix at once.
+    moves = np.array([[1, 1, 0], [1, 0, 1]])  # (2, 3): diagonally, up, left
+    position = sizes
+    steps = []
+    while position.any():
+        steps.append(position - 1)
+        before = position[:, None] - moves[..., None]  # (2, 3, matrices)
+        best = total[before[0], before[1], each].argmin(0)
+        position = np.maximum(position - moves[:, best], 0)
+    paths = np.array(steps)
+    n_steps = (paths[:, 0] >= 0).sum(0)
+    return sums / n_steps, paths
+
+
+def _angles(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Between each unit vector of one sequence and each of another."""
+    return np.arccos((first @ second.T).clip(-1, 1))
+
+
+def _designs(cells: dict[Cell, list[np.ndarray]], across: bool) -> Iterator[tuple[Cell, Cell, Cell]]:
+    """The cells of one context from which A, B and X can be drawn."""
+    for a, b in itertools.permutations(cells, 2):
+        (a_phone, a_speaker), (_, b_speaker) = a, b
+        if a_speaker != b_speaker:
+            continue
+        if across:
+            yield from (
+                (a, b, (phone, speaker)) for phone, speaker in cells if phone == a_phone and speaker != a_speaker
+            )
+        elif len(cells[a]) > 1:
+            yield a, b, a
+
+
+def _draw_triples(tokens: Sequence[Token], across: bool, draws: int, max_triples: int) -> list[_Triple]:
+    contexts: dict[tuple[str, str], dict[Cell, list[np.ndarray]]] = defaultdict(lambda: defaultdict(list))
+    for frames, phone, context, speaker in tokens:
+        norms = np.linalg.norm(frames.astype(float), axis=1, keepdims=True).clip(1e-9)
+        contexts[context][phone, speaker].append(frames / norms)
+    designs = [(cells, design) for cells in contexts.values() for design in _designs(cells, across)]
+
+    rng = np.random.default_rng(0)
+    triples = []
+    for index in rng.permutation(len(designs))[: max_triples // draws].repeat(draws):
+        cells, (a, b, x) = designs[index]
+        a_index = rng.integers(len(cells[a]))
+        b_index = rng.integers(len(cells[b]))
+        others = cells[x] if across else cells[a][:a_index] + cells[a][a_index + 1 :]  # X is never A itself
+        x_index = rng.integers(len(others))
+        triples.append(_Triple((a[0], b[0]), cells[a][a_index], cells[b][b_index], others[x_index]))
+    return triples
 
 
 def abx_error(tokens: Sequence[Token], across: bool = True, draws: int = 3, max_triples: int = 200_000) -> float | None:
@@ -48,37 +109,27 @@ def abx_error(tokens: Sequence[Token], across: bool = True, draws: int = 3, max_
     A and B share a speaker and context. X is A's triphone again, from another speaker if `across`. Each such
     cell gives `draws` seeded triples, and each phone contrast counts in proportion to its triples, up to 15.
     """
-    cells: dict[tuple[str, str], dict[tuple[str, str], list[np.ndarray]]] = defaultdict(lambda: defaultdict(list))
-    for frames, phone, context, speaker in tokens:
-        norms = np.linalg.norm(frames.astype(float), axis=1, keepdims=True).clip(1e-9)
-        cells[context][phone, speaker].append(frames / norms)
-    designs = [
-        (group, a, b, x)
-        for group in cells.values()
-        for a, b in itertools.permutations(group, 2)
-        if a[1] == b[1]
-        for x in group
-        if x[0] == a[0] and (x != a if across else x == a and len(group[a]) > 1)
-    ]
-    rng, triples = np.random.default_rng(0), []
-    for index in rng.permutation(len(designs))[: max_triples // draws].repeat(draws):
-        group, a, b, x = designs[index]
-        i, j, k = (int(rng.integers(n)) for n in (len(group[a]), len(group[b]), len(group[x]) - (x == a)))
-        triples.append(((a[0], b[0]), group[a][i], group[b][j], group[x][k + (x == a and k >= i)]))
-    triples.sort(key=lambda triple: max(len(frames) for frames in triple[1:]))  # little padding in each block
+    triples = _draw_triples(tokens, across, draws, max_triples)
+    if not triples:
+        return None
+    triples.sort(key=lambda triple: max(len(triple.a), len(triple.b), len(triple.x)))  # little padding in each block
+
     errors = defaultdict(list)
-    for start in range(0, len(triples), 1000):
-        block = triples[start : start + 1000]
-        to_a = _warp([np.arccos((a @ x.T).clip(-1, 1)) for _, a, _, x in block])[0]
-        to_b = _warp([np.arccos((b @ x.T).clip(-1, 1)) for _, _, b, x in block])[0]
+    for start in range(0, len(triples), TRIPLES_PER_BLOCK):
+        block = triples[start : start + TRIPLES_PER_BLOCK]
+        to_a, _ = _warp([_angles(triple.a, triple.x) for triple in block])
+        to_b, _ = _warp([_angles(triple.b, triple.x) for triple in block])
         for triple, margin in zip(block, (to_a - to_b).round(6), strict=True):
-            errors[triple[0]].append((np.sign(margin) + 1) / 2)  # a tie is half an error
-    weights = [min(len(values), 15) for values in errors.values()]  # a rare contrast's mean is mostly noise
-    return float(100 * np.average([np.mean(values) for values in errors.values()], weights=weights)) if errors else None
+            errors[triple.contrast].append((np.sign(margin) + 1) / 2)  # a tie is half an error
+
+    means = [np.mean(values) for values in errors.values()]
+    weights = [min(len(values), FULL_WEIGHT_TRIPLES) for values in errors.values()]
+    return float(100 * np.average(means, weights=weights))
 
 
 def bitrate(units: np.ndarray, frames_per_second: float = 50) -> float:
-    counts = np.unique(units, return_counts=True)[1]
+    """Bits a second: the entropy of a unit, times the units in a second."""
+    _, counts = np.unique(units, return_counts=True)
     shares = counts / counts.sum()
     return float(frames_per_second * (shares * np.log2(1 / shares)).sum())
 
@@ -88,9 +139,12 @@ def si_sdr(estimate: np.ndarray, source: np.ndarray) -> float:
     estimate, source = (np.asarray(wave).astype(float) for wave in (estimate, source))
     if estimate.ndim != 1 or estimate.shape != source.shape:
         raise InputError(f"give two mono waves of one length, not {estimate.shape} and {source.shape}")
-    estimate, source = estimate - estimate.mean(), source - source.mean()
-    wanted = source * (estimate * source).sum() / max(np.square(source).sum(), 1e-30)
-    return 10 * math.log10((np.square(wanted).sum() + 1e-9) / (np.square(estimate - wanted).sum() + 1e-9))
+    estimate = estimate - estimate.mean()
+    source = source - source.mean()
+    target = source * (estimate * source).sum() / max(np.square(source).sum(), 1e-30)  # the estimate's projection
+    target_energy = np.square(target).sum()
+    error_energy = np.square(estimate - target).sum()
+    return 10 * math.log10((target_energy + 1e-9) / (error_energy + 1e-9))
 
 
 def si_sdr_improvement(estimates: np.ndarray, sources: np.ndarray, mixture: np.ndarray | None = None) -> float:
@@ -105,10 +159,12 @@ def si_sdr_improvement(estimates: np.ndarray, sources: np.ndarray, mixture: np.n
 def mel_cepstral_distortion(mel: np.ndarray, reference: np.ndarray) -> tuple[float, np.ndarray]:
     """dB between natural-log mels (frames, mels) under DTW, over cepstra 1 to 13; and the path (steps, 2)."""
     n_mels = mel.shape[1]
-    cosines = np.cos(np.pi * np.outer(np.arange(n_mels) + 0.5, np.arange(1, 14)) / n_mels) / n_mels
-    distances = np.linalg.norm((mel @ cosines)[:, None] - reference @ cosines, axis=2)
-    mean, path = _warp([distances])
-    return float(10 / math.log(10) * math.sqrt(2) * mean[0]), path[::-1, :, 0]
+    angles = np.pi * np.outer(np.arange(n_mels) + 0.5, np.arange(1, N_CEPSTRA + 1)) / n_mels
+    dct = np.cos(angles) / n_mels  # (mels, cepstra)
+    distances = np.linalg.norm((mel @ dct)[:, None] - reference @ dct, axis=2)  # (frames, reference frames)
+    means, paths = _warp([distances])
+    to_decibels = 10 / math.log(10) * math.sqrt(2)
+    return float(to_decibels * means[0]), paths[::-1, :, 0]
 
 
 def detection_errors(

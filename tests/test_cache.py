@@ -1,3 +1,4 @@
+import contextlib
 import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -6,6 +7,7 @@ import numpy as np
 import pytest
 import soundfile as sf
 
+from minispeech.data import store
 from minispeech.data.cache import cached, read_sound
 from minispeech.data.clips import hold_out
 from minispeech.data.corpus import read_corpus
@@ -104,3 +106,43 @@ def test_holding_out(folder):
         hold_out(valid, 0.1)
     (folder / "metadata.csv").write_text("path,split\n0,train\n1,dev\n2,test\n3,train")
     assert [[u.name for u in part.utterances] for part in hold_out(load(folder), 0.5)] == [["0", "3"], ["1"]]
+
+
+@pytest.mark.parametrize("damage", ["zeroed", "one byte", "null", "[null]", '{"entries": null, "seal": 0}'])
+def test_damage_that_keeps_the_size_is_noticed(folder, damage):
+    expected = load(folder)[4].copy()
+    (data,) = (folder.parent / "cache").glob("*.f16")
+    if damage in ("zeroed", "one byte"):
+        with data.open("r+b") as file:
+            file.seek(0 if damage == "zeroed" else 170_000)
+            file.write(bytes(data.stat().st_size) if damage == "zeroed" else b"\x7f")
+    else:
+        data.with_suffix(".json").write_text(damage)
+    calls = []
+    assert np.array_equal(load(folder, calls)[4], expected) and len(calls) == 9
+
+
+def test_a_complete_cache_may_be_read_only(folder, monkeypatch):
+    def refuse(*_, **__):  # chmod would not stop root
+        raise PermissionError(13, "Permission denied")
+
+    load(folder)
+    monkeypatch.setattr(store, "lock", refuse)
+    assert len(load(folder)) == 9
+    with pytest.raises(InputError, match=r"cannot write the cache \(Permission denied\)"):
+        load(folder, settings={"other": 1})
+
+
+def test_ranks_without_locks_all_succeed(folder, monkeypatch):
+    monkeypatch.setattr(store, "lock", lambda *_, **__: contextlib.nullcontext())
+    with ThreadPoolExecutor(3) as pool:
+        for clips in pool.map(lambda _: load(folder), range(3)):
+            np.testing.assert_allclose(clips[8][:, 0], sf.read(folder / "8.flac")[0], atol=3e-4)
+    assert sorted(path.suffix for path in (folder.parent / "cache").iterdir()) == [".f16", ".json"]
+
+
+def test_training_on_a_test_split_is_announced(folder, capsys):
+    (folder / "test.csv").write_text("0|a\n1|b\n2|c")
+    hold_out(load(folder), 0.1)
+    printed = capsys.readouterr().err
+    assert "splits: 3 test" in printed and "training on a test split" in printed

@@ -84,3 +84,9 @@ def test_it_trains_with_two_speakers_one_or_no_labels(corpus, tmp_path, speakers
 def test_a_collapse_is_announced(corpus, tmp_path, capsys):
     train("cpc", corpus, tmp_path, "--steps", 3, "--set", "revive=False", "n_codes=256", "channels=1")
     assert "codebook is collapsing" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("samples", [0, 1, 159, 161, 400])
+def test_a_few_samples_give_one_unit(trained, speech, samples):
+    result = UnitEncoder(trained("cpc"))(speech[5000 : 5000 + samples], 16000.0, context=True, unquantized=True)
+    assert [len(array) for array in result] == [1] * 4

@@ -6,7 +6,8 @@ import hashlib
 import json
 import os
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -16,16 +17,22 @@ import torch
 from tqdm import tqdm
 
 from .. import audio
-from ..checkpoint import lock
 from ..errors import InputError, is_first_rank, say
-from .clips import Clips, Place
+from .clips import Clips, Place, forget_mapped_files
 from .corpus import Corpus, Utterance
+from .store import Result, load_or_build
 
-VERSION = 4  # raise it when the same settings come to give other features
+VERSION = 5  # raise it when the same settings come to give other features
+SILENT_RANGE = 1e-4  # three 16-bit steps, so that dither is silence too
+MAX_WORKERS = 16
+FILES_PER_WORKER = 16  # in one round
+MOST_PRINTED = 20  # of the notes, and of the skipped files
+
 Compute = Callable[[Utterance], np.ndarray]
 
 
 def default_folder() -> Path:
+    """Where the cache is when --cache does not say."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return Path(os.environ.get("MINISPEECH_CACHE") or home / "minispeech")
 
@@ -37,7 +44,7 @@ def read_sound(utterance: Utterance, rate: int, min_seconds: float = 0.1) -> np.
         raise InputError(f"{utterance.path}: empty")
     if len(wave) < min_seconds * rate:
         raise InputError(f"{utterance.path}: too short ({len(wave) / rate:.2f} s; {min_seconds:g} s is needed)")
-    if np.ptp(wave) < 1e-4:  # three 16-bit steps, so that dither is silence too
+    if np.ptp(wave) < SILENT_RANGE:
         raise InputError(f"{utterance.path}: silent")
     return wave
 
@@ -68,54 +75,58 @@ def _checksum(path: Path) -> int:
         return zlib.crc32(file.read(2**16), size % 2**32)
 
 
-def _computed(utterances: Sequence[Utterance], compute: Compute) -> Iterator[np.ndarray | str]:
-    def attempt(utterance: Utterance) -> np.ndarray | str:
+def _results(utterances: Sequence[Utterance], compute: Compute) -> Iterator[Result]:
+    """`compute` of each utterance, in order, or the reason that it failed."""
+    checksum = functools.cache(_checksum)  # segments share their recording
+
+    def attempt(utterance: Utterance) -> Result:
         try:
             array = torch.from_numpy(np.ascontiguousarray(compute(utterance))).half().numpy()
+            total = sum(checksum(path) for path in (utterance.path, *utterance.sources))
         except InputError as error:
             return str(error)
-        return array.reshape(len(array), -1)
+        except OSError as error:
+            return f"{error.filename or utterance.path}: cannot be read ({error.strerror})"
+        return array.reshape(len(array), -1), total
 
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # files in parallel instead: decoders and torch both release the GIL
-    workers = min(os.cpu_count() or 1, 16)
+    workers = min(os.cpu_count() or 1, MAX_WORKERS)
+    round_size = FILES_PER_WORKER * workers  # in rounds, so that results cannot pile up
     try:
         with ThreadPoolExecutor(workers) as pool:
-            for start in range(0, len(utterances), 16 * workers):  # in rounds, so that results cannot pile up
-                yield from pool.map(attempt, utterances[start : start + 16 * workers])
+            for start in range(0, len(utterances), round_size):
+                yield from pool.map(attempt, utterances[start : start + round_size])
     finally:
         torch.set_num_threads(threads)
 
 
-def _build(data: Path, utterances: Sequence[Utterance], compute: Compute) -> list[Any]:
-    """For each utterance [rows, width, checksum], or why it failed. This index, written last, vouches for the data."""
-    index, partial = data.with_suffix(".json"), data.with_suffix(".partial")
-    with lock(data.with_suffix(".lock"), wait=True):  # of several ranks, one builds and the rest wait
-        with contextlib.suppress(OSError, ValueError):
-            entries = list(json.loads(index.read_text()))
-            if data.stat().st_size == sum(2 * e[0] * e[1] for e in entries if isinstance(e, list)):
-                return entries
-        entries, checksum = [], functools.cache(_checksum)  # segments share their recording
+def _key(corpus: Corpus, settings: Mapping[str, Any]) -> str:
+    digest = hashlib.sha256(json.dumps([VERSION, settings], sort_keys=True).encode())
+    for u in corpus.utterances:
+        states = [_state(path) for path in (u.path, *u.sources)]
+        digest.update(ascii((states, u.start_s, u.end_s, u.text)).encode())
+    return digest.hexdigest()[:24]
+
+
+def _report(corpus: Corpus, usable: Sequence[Utterance], hours: float, skipped: list[str], listing: Path) -> None:
+    """Print what was found. If too much was skipped to print, it is all written to `listing`."""
+    speakers = len({u.speaker for u in usable} - {""}) or "no named"
+    counts = f"{speakers} speakers, {len(usable)} files, {hours:.2f} h, {len(skipped)} skipped"
+    say(f"{corpus.title}: {corpus.layout}, {counts}")
+    splits = Counter(u.split or "in no split" for u in usable)
+    if any(u.split for u in usable):
+        say("  splits: " + ", ".join(f"{count} {split}" for split, count in sorted(splits.items())))
+
+    for lines in (corpus.notes, [f"skipped {line}" for line in skipped]):
+        for line in lines[:MOST_PRINTED]:
+            say(f"  {line}")
+    if max(len(corpus.notes), len(skipped)) > MOST_PRINTED:
         try:
-            with partial.open("wb") as file:
-                results = tqdm(_computed(utterances, compute), "features", len(utterances), leave=False, disable=None)
-                for result, utterance in zip(results, utterances, strict=True):
-                    if isinstance(result, str):
-                        entries.append(result)
-                        continue
-                    entries.append([*result.shape, sum(map(checksum, (utterance.path, *utterance.sources)))])
-                    file.write(result.data)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(data)
-            index.write_text(json.dumps(entries))
+            listing.write_text("\n".join(corpus.notes + skipped) + "\n", "utf-8", "backslashreplace")
+            say(f"  all {len(corpus.notes) + len(skipped)} are listed in {listing}")
         except OSError as error:
-            raise InputError(
-                f"{data.parent}: cannot write the cache ({error.strerror}); free space or use --cache"
-            ) from None
-        finally:
-            partial.unlink(missing_ok=True)
-        return entries
+            say(f"  the rest cannot be listed in {listing} ({error.strerror})")
 
 
 def cached(
@@ -130,33 +141,27 @@ def cached(
     for part in corpus.parts or [corpus]:
         if folder.resolve().is_relative_to(part.root.resolve()) and not part.layouts <= {"list", "one file"}:
             raise InputError(f"{folder}: the cache would lie inside the corpus {part.root}; give another --cache")
-    folder.mkdir(parents=True, exist_ok=True)
-    digest = hashlib.sha256(json.dumps([VERSION, settings], sort_keys=True).encode())
-    for u in corpus.utterances:
-        digest.update(ascii(([_state(path) for path in (u.path, *u.sources)], u.start_s, u.end_s, u.text)).encode())
-    data = folder / f"{digest.hexdigest()[:24]}.f16"
+    data = folder / f"{_key(corpus, settings)}.f16"
+
+    def results() -> Iterable[Result]:
+        forget_mapped_files()  # an earlier, damaged file of this name may be among them
+        computed = _results(corpus.utterances, compute)
+        return tqdm(computed, "features", total=len(corpus.utterances), leave=False, disable=None)
+
     usable = []
     places = []
-    skipped = corpus.skipped + [f"{o}: a transcript without audio" for o in corpus.orphans]
-    first = 0
-    for utterance, entry in zip(corpus.utterances, _build(data, corpus.utterances, compute), strict=True):
+    skipped = corpus.skipped + [f"{where}: a transcript without audio" for where in corpus.orphans]
+    n_rows = 0
+    for utterance, entry in zip(corpus.utterances, load_or_build(data, results), strict=True):
         if isinstance(entry, str):
             skipped.append(entry)
-        else:
-            usable.append(utterance)
-            places.append(Place(data, entry[1], first, entry[0], entry[2]))
-            first += entry[0]
+            continue
+        usable.append(utterance)
+        places.append(Place(data, entry.width, first=n_rows, rows=entry.rows, checksum=entry.checksum))
+        n_rows += entry.rows
+
     if is_first_rank():
-        speakers = len({u.speaker for u in usable} - {""}) or "no named"
-        say(
-            f"{corpus.title}: {corpus.layout}, {speakers} speakers, {len(usable)} files, "
-            f"{first / rows_per_second / 3600:.2f} h, {len(skipped)} skipped"
-        )
-        for line in corpus.notes + [f"skipped {line}" for line in skipped[:20]]:
-            say(f"  {line}")
-        if len(skipped) > 20:
-            data.with_suffix(".txt").write_text("\n".join(skipped) + "\n", "utf-8", "backslashreplace")
-            say(f"  all {len(skipped)} are listed in {data.with_suffix('.txt')}")
+        _report(corpus, usable, n_rows / rows_per_second / 3600, skipped, listing=data.with_suffix(".txt"))
     if len(skipped) > len(usable):
         raise InputError(
             f"{corpus.title}: only {len(usable)} of {len(usable) + len(skipped)} entries are usable; "

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import InputError
+from ..errors import InputError, warn_of_data
 from .corpus import Utterance
 
 __all__ = ["Clips", "hold_out"]
@@ -20,7 +20,13 @@ def _mapped(path: Path, width: int) -> np.ndarray:
     return np.asarray(np.memmap(path, np.float16, "r")).reshape(-1, width)
 
 
+def forget_mapped_files() -> None:
+    _mapped.cache_clear()
+
+
 class Place(NamedTuple):
+    """Where an utterance's rows lie in the cache."""
+
     file: Path
     width: int
     first: int  # row
@@ -32,35 +38,43 @@ class Clips:
     """Utterances and their float16 arrays (length, width). Pickles small, so workers share the mapped pages."""
 
     def __init__(self, utterances: list[Utterance], places: list[Place]) -> None:
-        self.utterances, self._places = utterances, places
+        self.utterances = utterances
+        self._places = places
         self.lengths = np.array([place.rows for place in places], np.int64)
 
     def __len__(self) -> int:
         return len(self.utterances)
 
     def __getitem__(self, index: int) -> np.ndarray:
-        path, width, first, rows, _ = self._places[index]
-        return _mapped(path, width)[first : first + rows]
+        place = self._places[index]
+        return _mapped(place.file, place.width)[place.first : place.first + place.rows]
 
     def __add__(self, other: "Clips") -> "Clips":
         return Clips(self.utterances + other.utterances, self._places + other._places)
 
     def select(self, indices: Iterable[int]) -> "Clips":
+        """The clips at these indices, in this order."""
         chosen = list(indices)
         return Clips([self.utterances[i] for i in chosen], [self._places[i] for i in chosen])
 
     def where(self, wanted: Callable[[Utterance], bool]) -> "Clips":
+        """The clips whose utterance is wanted."""
         return self.select(i for i, utterance in enumerate(self.utterances) if wanted(utterance))
 
     def trainable(self) -> "Clips":
         """All but the test split, unless the user has pointed at nothing else."""
-        return self.where(lambda u: u.split != "test") or self
+        kept = self.where(lambda u: u.split != "test")
+        if self and not kept:
+            warn_of_data(f"{self.utterances[0].path.parent}: training on a test split, since nothing else was given")
+        return kept or self
 
     def cut(self, index: int, first: int, rows: int) -> "Clips":
+        """One clip: `rows` rows of clip `index`, from row `first` on."""
         place = self._places[index]
         return Clips([self.utterances[index]], [place._replace(first=place.first + first, rows=rows)])
 
     def groups(self, key: Callable[[Utterance], str]) -> dict[str, list[int]]:
+        """The indices of the clips for each value of `key`, such as each speaker."""
         groups = defaultdict(list)
         for index, utterance in enumerate(self.utterances):
             groups[key(utterance)].append(index)
@@ -91,9 +105,12 @@ def hold_out(
     A test split is left out of both. The choice depends on names alone, not on the seed.
     """
     clips = clips.trainable()
-    train, valid = clips.where(lambda u: u.split != "valid"), clips.where(lambda u: u.split == "valid")
+    train = clips.where(lambda u: u.split != "valid")
+    valid = clips.where(lambda u: u.split == "valid")
     if train and valid:
         return train, valid
+
+    # Sorting by a hash shuffles the names, in an order that adding or removing one does not disturb.
     names = sorted(clips.groups(key), key=lambda name: hashlib.sha256(ascii(name).encode()).digest())
     count = min(max(round(share * len(names)), at_least), at_most)
     if len(names) <= count:

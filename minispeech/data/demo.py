@@ -9,7 +9,10 @@ from .. import audio
 from ..checkpoint import lock
 from ..features import istft, stft
 
-RATE, HOP, N_FFT = 16000, 80, 512
+RATE = 16000
+HOP = 80
+N_FFT = 512
+GLIDE_FRAMES = 7  # over which one sound turns into the next
 KEYWORD = "minami"
 WORDS = (KEYWORD, "salo", "lumi", "nose", "fila", "osa", "remu", "sufi", "alen", "moro", "efa", "risa")
 VOICES = {  # F0 in Hz, and the scale of the formants
@@ -29,22 +32,44 @@ SOUNDS = {  # three resonances in Hz, the levels of buzz and hiss, seconds. Each
 def speak(text: str, voice: str, rng: np.random.Generator) -> np.ndarray:
     """A pulse train and noise, shaped frame by frame by three gliding resonances."""
     f0_hz, formant_scale = VOICES[voice]
+
+    # Hold each sound for about its usual time, then smooth the steps into glides.
     sounds = np.array([SOUNDS[letter] for letter in f"  {text}  "])
-    frames = (sounds[:, 5] * rng.uniform(0.85, 1.15) * rng.uniform(0.9, 1.1, len(sounds)) * RATE / HOP).astype(int)
-    held = np.pad(sounds[:, :5].repeat(frames, 0), ((3, 3), (0, 0)), "edge")
-    tracks = torch.from_numpy(np.lib.stride_tricks.sliding_window_view(held, 7, 0).mean(2)).float()  # (frames, 5)
-    samples = (len(tracks) - 1) * HOP
-    time = np.linspace(0, 1, samples)
+    seconds = sounds[:, 5] * rng.uniform(0.85, 1.15) * rng.uniform(0.9, 1.1, len(sounds))
+    held = sounds[:, :5].repeat((seconds * RATE / HOP).astype(int), 0)
+    held = np.pad(held, ((GLIDE_FRAMES // 2, GLIDE_FRAMES // 2), (0, 0)), "edge")
+    tracks = torch.from_numpy(np.lib.stride_tricks.sliding_window_view(held, GLIDE_FRAMES, 0).mean(2)).float()
+    formants_hz = formant_scale * tracks[:, :3, None]  # (frames, 3, 1)
+    source_levels = tracks[:, 3:].T[..., None]  # (2, frames, 1)
+    n_samples = (len(tracks) - 1) * HOP
+
+    # The sources: a buzz whose pitch falls and wavers, and hiss.
+    time = np.linspace(0, 1, n_samples)
     melody = rng.uniform(0.95, 1.05) * (1.1 - 0.2 * time + 0.04 * np.sin(rng.uniform(5, 15) * time))
     phase = np.pi * (np.cumsum(f0_hz * melody / RATE) % 1) + 1e-6
     harmonics = int(0.38 * RATE / f0_hz)  # their sum in closed form; all stay below Nyquist
     buzz = (np.sin((2 * harmonics + 1) * phase) / np.sin(phase) - 1) / np.sqrt(2 * harmonics)
-    sources = stft(torch.from_numpy(np.stack([buzz, rng.standard_normal(samples)])), N_FFT, HOP)  # (2, frames, bins)
-    centres_hz = formant_scale * tracks[:, :3, None]
-    detuning = (torch.fft.rfftfreq(N_FFT, 1 / RATE) - centres_hz) / (45 + 0.03 * centres_hz)
-    envelope = (torch.tensor([[1.0], [0.5], [0.25]]) / (1 + detuning**2)).sum(1)
-    wave = istft(envelope * (sources * tracks[:, 3:].T[..., None]).sum(0), HOP, samples).numpy()
-    return (0.5 * wave / np.abs(wave).max() + 2e-4 * rng.standard_normal(samples)).astype(np.float32)
+    hiss = rng.standard_normal(n_samples)
+    sources = stft(torch.from_numpy(np.stack([buzz, hiss])), N_FFT, HOP)  # (2, frames, bins)
+
+    # The filter: a resonance at each formant, each half as strong as the one below.
+    bandwidths_hz = 45 + 0.03 * formants_hz
+    detuning = (torch.fft.rfftfreq(N_FFT, 1 / RATE) - formants_hz) / bandwidths_hz  # (frames, 3, bins)
+    envelope = (torch.tensor([[1.0], [0.5], [0.25]]) / (1 + detuning**2)).sum(1)  # (frames, bins)
+
+    wave = istft(envelope * (sources * source_levels).sum(0), HOP, n_samples).numpy()
+    background = 2e-4 * rng.standard_normal(n_samples)
+    return (0.5 * wave / np.abs(wave).max() + background).astype(np.float32)
+
+
+def _write_voice(folder: Path, voice: str, texts: list[str], rng: np.random.Generator) -> None:
+    """Each file appears whole: where the file system has no locks, another rank may be reading already."""
+    (folder / "wavs").mkdir(parents=True, exist_ok=True)
+    for index, text in enumerate(texts):
+        with audio.replacing(folder / "wavs" / f"{index:03d}.wav") as partial:
+            audio.write(partial, speak(text, voice, rng), RATE)
+    with audio.replacing(folder / "metadata.csv") as partial:
+        partial.write_text("".join(f"{index:03d}|{text}\n" for index, text in enumerate(texts)))
 
 
 def write(folder: Path, phrases: int = 40, keywords: int = 10) -> Path:
@@ -54,12 +79,7 @@ def write(folder: Path, phrases: int = 40, keywords: int = 10) -> Path:
         if not (folder / "README.txt").exists():
             rng = np.random.default_rng(0)
             for voice in VOICES:
-                (folder / voice / "wavs").mkdir(parents=True, exist_ok=True)
-                texts = [KEYWORD] * keywords
-                texts += [" ".join(rng.choice(WORDS[1:], rng.integers(2, 6))) for _ in range(phrases)]
-                for index, text in enumerate(texts):
-                    audio.write(folder / voice / "wavs" / f"{index:03d}.wav", speak(text, voice, rng), RATE)
-                lines = [f"{index:03d}|{text}\n" for index, text in enumerate(texts)]
-                (folder / voice / "metadata.csv").write_text("".join(lines))
+                texts = [" ".join(rng.choice(WORDS[1:], rng.integers(2, 6))) for _ in range(phrases)]
+                _write_voice(folder / voice, voice, [KEYWORD] * keywords + texts, rng)
             (folder / "README.txt").write_text("Synthetic speech, made by minispeech.data.demo.\n")
     return folder
