@@ -6,7 +6,7 @@ A case's `scale` shortens its sequences.
 import re
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,6 @@ from minispeech.data import crops
 from minispeech.models import cpc, dcnet, dfsmn, diffspeech, tacotron
 from minispeech.optim import make_optimizer
 
-Case = tuple[nn.Module, Callable[[], Tensor], str]  # a model, its loss on one batch, and its optimiser's name
 KERNELS = dict(
     products=r"aten::(add|b|baddb)?mm_?$|aten::_scaled_dot_product",
     convolutions="aten::convolution",
@@ -28,19 +27,32 @@ KERNELS = dict(
 )
 
 
+class Case(NamedTuple):
+    model: nn.Module
+    loss: Callable[[], Tensor]  # on one batch
+    optimizer_name: str
+
+
 def cpc_case(preset: str, device: str, scale: float = 1) -> Case:
     args = train_cpc.parse(["--preset", preset])
-    encoder = cpc.Encoder(n_mels := crops.FEATURES[args.features].n_mels, **cpc.PRESETS[preset])
-    sizes = encoder.rnn.input_size, encoder.rnn.hidden_size
-    criterion = cpc.CPCLoss(*sizes, args.predict_steps, args.negatives, args.spare_steps)
-    frames = max(int(scale * args.crop_frames), crops.MIN_FRAMES)
-    mels = torch.randn(args.batch_speakers * args.batch_crops, frames, n_mels, device=device).mT
+    n_mels = crops.FEATURES[args.features].n_mels
+    encoder = cpc.Encoder(n_mels, **cpc.PRESETS[preset])
+    criterion = cpc.CPCLoss(
+        z_dim=encoder.rnn.input_size,
+        c_dim=encoder.rnn.hidden_size,
+        n_steps=args.predict_steps,
+        n_negatives=args.negatives,
+        spare=args.spare_steps,
+    )
+    n_frames = max(int(scale * args.crop_frames), crops.MIN_FRAMES)
+    mels = torch.randn(args.batch_speakers * args.batch_crops, n_frames, n_mels, device=device).mT
 
     def loss() -> Tensor:
         z, c, vq_loss, _ = encoder(mels)
-        return criterion(z, c, args.batch_speakers)[0] + vq_loss
+        cpc_loss, _ = criterion(z, c, n_speakers=args.batch_speakers)
+        return cpc_loss + vq_loss
 
-    return nn.ModuleList([encoder, criterion]).to(device), loss, args.optimizer
+    return Case(nn.ModuleList([encoder, criterion]).to(device), loss, args.optimizer)
 
 
 def dcnet_case(preset: str, device: str, scale: float = 1) -> Case:
@@ -48,14 +60,16 @@ def dcnet_case(preset: str, device: str, scale: float = 1) -> Case:
     model = dcnet.DCNet(settings.n_fft // 2 + 1, **dcnet.PRESETS[preset]).to(device)
     spectra = settings.stft(torch.randn(args.batch_size, 3, int(scale * args.seconds * settings.rate), device=device))
     features = settings.features(spectra[:, 0])
-    return model, lambda: train_dcnet.criterion(args.loss, model(features), spectra), args.optimizer
+    return Case(model, lambda: train_dcnet.criterion(args.loss, model(features), spectra), args.optimizer)
 
 
-def speech_batch(preset: str, device: str, scale: float) -> list[Tensor]:
+def speech_batch(preset: str, device: str, scale: float) -> tacotron.Batch:
     """A whole small batch; or, to save time, the paper's 32 sentences cut short. A token lasts four frames."""
-    count, tokens = (32, int(20 * scale)) if preset == "paper" else (7, int(60 * scale))
-    sentence = torch.randint(1, 52, (tokens,)), torch.randn(4 * tokens, 80), 0
-    return [part.to(device) for part in tacotron.collate([sentence] * count)]
+    n_sentences = 32 if preset == "paper" else 7
+    n_tokens = int(scale * (20 if preset == "paper" else 60))
+    sentence = (torch.randint(1, 52, (n_tokens,)), torch.randn(4 * n_tokens, 80), 0)
+    batch = tacotron.collate([sentence] * n_sentences)
+    return tacotron.Batch._make(field.to(device) for field in batch)
 
 
 def total(losses: dict[str, Tensor]) -> Tensor:
@@ -63,17 +77,29 @@ def total(losses: dict[str, Tensor]) -> Tensor:
 
 
 def tacotron_case(preset: str, device: str, scale: float = 1) -> Case:
-    model, batch = tacotron.Tacotron2(**tacotron.PRESETS[preset]).to(device), speech_batch(preset, device, scale)
-    return model, lambda: total(model.losses(*batch)[0]), train_tts.parse(["--preset", preset]).optimizer
+    args = train_tts.parse(["--preset", preset])
+    model = tacotron.Tacotron2(**tacotron.PRESETS[preset]).to(device)
+    batch = speech_batch(preset, device, scale)
+
+    def loss() -> Tensor:
+        losses, _ = model.losses(**batch._asdict())
+        return total(losses)
+
+    return Case(model, loss, args.optimizer)
 
 
 def diffspeech_case(preset: str, device: str, scale: float = 1) -> Case:
     """The first stage, which takes most of a small run."""
+    args = train_tts.parse(["--preset", preset, "--model", "diffspeech"])
     model = diffspeech.DiffSpeech(**diffspeech.PRESETS[preset]).to(device)
-    *batch, stops, speakers = speech_batch(preset, device, scale)
-    inputs: list[Any] = [*batch, 100 + 100 * torch.rand_like(stops), speakers, "auxiliary"]
-    optimizer = train_tts.parse(["--preset", preset, "--model", "diffspeech"]).optimizer
-    return model, lambda: total(model.losses(*inputs)[0]), optimizer
+    tokens, token_lengths, mels, mel_lengths, _, speakers = speech_batch(preset, device, scale)
+    f0_hz = 100 + 100 * torch.rand(mels.shape[:2], device=device)
+
+    def loss() -> Tensor:
+        losses, _ = model(tokens, token_lengths, mels, mel_lengths, f0_hz, speakers, stage="auxiliary")
+        return total(losses)
+
+    return Case(model, loss, args.optimizer)
 
 
 def dfsmn_case(preset: str, device: str, scale: float = 1) -> Case:
@@ -85,7 +111,7 @@ def dfsmn_case(preset: str, device: str, scale: float = 1) -> Case:
         logits = model(features)
         return dfsmn.frame_loss(logits, labels) + args.detection_weight * dfsmn.detection_loss(logits, labels, 4)
 
-    return model, loss, args.optimizer
+    return Case(model, loss, args.optimizer)
 
 
 CASES = dict(cpc=cpc_case, dcnet=dcnet_case, tacotron=tacotron_case, diffspeech=diffspeech_case, dfsmn=dfsmn_case)
