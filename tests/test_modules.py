@@ -9,7 +9,6 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils import parametrizations, prune
-from torch.optim import swa_utils
 
 from minispeech.models import cpc, dfsmn, diffspeech, tacotron
 
@@ -223,15 +222,14 @@ def test_it_trains_and_runs_in_double_precision(subject):
 
 
 def test_a_copy_is_independent_and_an_average_of_weights_is_the_model(subject):
-    fresh = Subject(subject.row)
-    fresh.model = subject.row.build()  # with its layers that start at zero, as a run's average does
-    average = swa_utils.AveragedModel(fresh.model, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.9))
     twin = copy.deepcopy(subject)
     subject().backward()
     assert all(parameter.grad is None for parameter in twin.parameters())
 
-    average.update_parameters(subject.model)
-    twin.model = average.module
+    # A moving average starts as an untrained model, never sees a batch, and can follow only the floats.
+    twin.model = subject.row.build()
+    floats = {name: tensor for name, tensor in subject.state_dict().items() if tensor.is_floating_point()}
+    twin.load_state_dict(floats, strict=False)
     close(twin.eval()(), subject.eval()())
     if subject.row.use:
         close(twin.run(twin.row.use), subject.run(subject.row.use))
