@@ -62,7 +62,7 @@ def dcnet_outputs(model):
     embeddings = model(features)
     masks = dcnet.cluster(embeddings[0], features[0].exp().flatten(), n_speakers=2)
     short = model(features, torch.tensor([7, 4]))[1, : 4 * features.shape[2]]
-    return dict(embeddings=embeddings, short=short, masks=masks)
+    return dict(embeddings=embeddings, short=short, masks=masks.amax(0))  # the speakers come in any order
 
 
 def dcnet_losses(model):
