@@ -6,6 +6,9 @@ import scipy.signal
 
 from minispeech import audio
 from minispeech.data import demo
+from minispeech.data.cache import cached
+from minispeech.data.corpus import read_corpus
+from minispeech.data.kept import show_trimming
 from minispeech.endpoints import find_sentence, find_word, trim_silence
 
 RATE = 16000
@@ -69,3 +72,13 @@ def test_a_consonant_after_a_closure_is_kept():
 def test_a_clip_with_nothing_to_tell_apart_is_kept_whole(wave):
     assert len(trim_silence(wave, RATE)) == len(wave)
     assert np.ptp(find_word(wave, RATE)) > len(wave) - 160
+
+
+def test_what_is_kept_can_be_heard(tmp_path):
+    word = said("minami")
+    audio.write(tmp_path / "a.wav", np.r_[hiss(1), word, hiss(1)], RATE)
+    show_trimming(tmp_path / "run", cached(read_corpus(tmp_path / "a.wav"), lambda _: np.zeros(1), {}, 1))
+    start_s, end_s, name = (tmp_path / "run/kept.txt").read_text().split()
+    assert (float(start_s), name) == (0, "a") and abs(float(end_s) - len(word) / RATE - 0.15) < 0.03
+    assert len(audio.read(tmp_path / "run/kept.wav")[0]) == round((float(end_s) + 0.5) * RATE)
+    assert (tmp_path / "run/kept.png").read_bytes().startswith(b"\x89PNG")
