@@ -28,9 +28,10 @@ from minispeech.training.logs import read_log
 
 
 class Model(NamedTuple):
-    """Commands, in which {data} is a corpus, {wav} a recording, {out} a new folder, and {best} the run's checkpoint.
+    """The command that trains a model, and those that use it.
 
-    The name of a model above, as in {cpc}, is that model's checkpoint.
+    In them {data} is a corpus, {voice} one speaker's part of it, {wav} a recording, {out} a new folder, and {best} the
+    run's checkpoint. The name of a model above, as in {cpc}, is that model's checkpoint.
     """
 
     train: str
@@ -38,13 +39,14 @@ class Model(NamedTuple):
 
 
 EVALUATE = "evaluate {best} --data {data}"
+EVALUATE_VOICE = "evaluate {best} --data {voice}"
 SYNTHESIZE = "synthesize {best} --text salo --speaker v1 --out {out}"
 MODELS = {  # the small presets, in small batches
     "cpc": Model("train_cpc --batch-speakers 4 --crop-frames 64", ("encode {best} {wav} --out {out}", EVALUATE)),
     "dcnet": Model("train_dcnet --batch-size 2 --seconds 1", ("separate {best} {wav} --out {out}", EVALUATE)),
-    "tacotron": Model("train_tts --batch-frames 300", (SYNTHESIZE, EVALUATE)),
+    "tacotron": Model("train_tts --batch-frames 300", (SYNTHESIZE, EVALUATE_VOICE)),
     "diffspeech": Model(
-        "train_tts --model diffspeech --batch-frames 300 --diffusion-share 0.5", (SYNTHESIZE, EVALUATE)
+        "train_tts --model diffspeech --batch-frames 300 --diffusion-share 0.5", (SYNTHESIZE, EVALUATE_VOICE)
     ),
     "kws": Model("train_kws --keywords minami --batch-size 2 --valid-batches 1", ("spot {best} {wav}", EVALUATE)),
 }
@@ -100,13 +102,14 @@ def train(model: Model, places: dict[str, Path], device: str, precision: str, st
 
 def gap(rows: list[dict[str, Any]], reference: list[dict[str, Any]]) -> float:
     """The largest relative difference: of the first gradient's norm, and of the losses of each step."""
-    pairs = [(rows[0].get("grad_norm"), reference[0]["grad_norm"])]
+    if "grad_norm" not in rows[0]:  # the update was skipped
+        return math.inf
+    gaps = [abs(rows[0]["grad_norm"] / reference[0]["grad_norm"] - 1)]
     for row, expected in zip(rows, reference, strict=True):
-        names = [name for name in expected if name.endswith("loss")]
-        if any(row[name] is None for name in names):
-            return math.inf
-        pairs.append((sum(row[name] for name in names), sum(expected[name] for name in names)))
-    return max(math.inf if value is None else abs(value / wanted - 1) for value, wanted in pairs)
+        for name in (name for name in expected if name.endswith("loss")):
+            scale = max(abs(expected[name]), 1.0)  # a loss in logarithms passes through 0
+            gaps.append(math.inf if row[name] is None else abs(row[name] - expected[name]) / scale)
+    return max(gaps)
 
 
 def check(
@@ -123,7 +126,9 @@ def check(
     step_s = statistics.median(row["step_seconds"] for row in resumed[COMPARED_STEPS:])
     resumes = resumed[:COMPARED_STEPS] == rows and checkpoint.load(places["run"] / "last.pt")["step"] == steps
 
-    for index, command in enumerate(model.uses):
+    # The commands always work in fp32, so the slow one is tried on one checkpoint.
+    commands = [command for command in model.uses if precision == "fp32" or not command.startswith("evaluate")]
+    for index, command in enumerate(commands):
         outputs = dict(best=places["run"] / "best.pt", out=places["run"] / f"output-{index}")
         run(f"{command} --device {device}", places | outputs)
     return dict(
@@ -147,7 +152,7 @@ def main(argv: list[str] | None = None) -> None:
     results = []
     with tempfile.TemporaryDirectory() as scratch, mock.patch.dict("os.environ", MINISPEECH_CACHE=f"{scratch}/cache"):
         data = demo.write(Path(scratch, "data"), phrases=2, keywords=1)
-        places = dict(data=data, wav=min(data.rglob("*.wav")))
+        places = dict(data=data, voice=data / "v1", wav=min(data.rglob("*.wav")))
         for name, model in MODELS.items():
             is_needed = any(f"{{{name}}}" in str(MODELS[chosen]) for chosen in args.models)
             if name not in args.models and not is_needed:
