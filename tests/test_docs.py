@@ -55,7 +55,7 @@ def test_a_pages_commands_run(page, corpus, speech, tmp_path, monkeypatch, capsy
         shutil.copytree(corpus / "v1", name)
     for name in ("CORPUS/b", "TEST_CORPUS/b", "LibriSpeech/train-clean-100/b", "NEW_VOICE"):
         shutil.copytree(corpus / "v2", name)
-    for name in ("words/computer", "words/smart mirror", "test_words/computer", "noise"):
+    for name in ("words/computer", "words/smart mirror", "test_words/computer", "noise", "mistakes"):
         shutil.copytree(corpus / "v3/wavs", name, ignore=shutil.ignore_patterns("00[2-9].wav"))
     for name in ("speech", "meeting", "recording"):
         audio.write(f"{name}.wav", speech, 16000)
