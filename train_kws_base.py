@@ -19,7 +19,7 @@ from minispeech.script import Run
 from minispeech.trainer import Trainer
 
 # Each preset's defaults for the flags. Its model's sizes are in models/dfsmn.py.
-RECIPES = {
+RECIPES: dict[str, dict[str, Any]] = {
     "small": dict(
         steps=100_000, workers=1, optimizer="soap", beta2=0.98, lr=3e-3, weight_decay=0.05, validate_every=5000
     ),

@@ -170,7 +170,7 @@ def _feature_graph(model: DFSMN, channels: int) -> Any:
     cache = model.empty_cache(channels)
     inputs = dict(features=torch.zeros(CHECK_ROWS, channels, len(model.mean)), real=torch.ones(CHECK_ROWS))
     any_rows = {0: torch.export.Dim.DYNAMIC}
-    shapes = (any_rows, any_rows, [{}] * len(cache))
+    shapes: tuple[Any, ...] = (any_rows, any_rows, [{}] * len(cache))
     return _trace(_FromFeatures(model), inputs, cache, ["log_posteriors"], dynamic_shapes=shapes)
 
 

@@ -222,6 +222,13 @@ def test_evaluate_knows_a_training_file_under_another_name(model, corpus, tmp_pa
     assert "training also heard 1 of these recordings" in capsys.readouterr().err
 
 
+def test_evaluate_names_a_listed_file_that_is_missing(trained, tmp_path, capsys):
+    audio.write(tmp_path / "here.wav", takes(1), 16000)
+    (tmp_path / "list.csv").write_text("path,label\nhere.wav,minami\ngone.wav,minami\n")
+    assert spot.evaluate(Detector(trained("kws")), tmp_path / "list.csv")["positives"] == 1
+    assert "gone.wav" in capsys.readouterr().err
+
+
 def test_a_threshold_near_one_is_warned_of(model, recording, tmp_path, capsys):
     state = checkpoint.load(model)
     state["extra"]["thresholds"]["minami"] = 0.99999

@@ -130,6 +130,8 @@ def _labelled(
     labelled: list[tuple[Utterance, str | None]] = []
     for index, path in enumerate([data, *negatives]):
         corpus = read_corpus(path)
+        for line in corpus.notes + [f"skipped {line}" for line in corpus.skipped]:
+            warn(line)
         found = keywords_in(corpus, keywords)
         utterances = [utterance for utterance in corpus.test_part() if utterance in found]
         may_be_the_word = index == 0 and len(keywords) == 1 and is_unlabelled(corpus) and not any(found.values())
