@@ -79,7 +79,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--phonemes", action="store_true", help="transcripts are space-separated phonemes (default: characters)")
     add("--language", metavar="CODE", help="such as en-us: learn from espeak-ng's phonemes (default: characters)")
     add("--lexicon", type=Path, metavar="FILE", help="lines of a word and how to say it (default: none)")
-    add("--batch-frames", type=flags.COUNT, help="mel frames in a batch, padding included")
+    add("--batch-frames", type=flags.number(int, 1, 1_000_000), help="mel frames in a batch, padding included")
 
     add = parser.add_argument_group("DiffSpeech's second stage, which trains DiffNet alone").add_argument
     add("--diffusion-share", type=flags.number(float, 0, 0.99), default=0.2, help="of the budget")
@@ -166,7 +166,6 @@ def validate(trainer: Trainer, model: Model, valid_set: SentenceBatches, setting
     """The losses on the held-out sentences, and how well text and audio align."""
     rows = []
     for index, batch in enumerate(trainer.held_out(valid_set)):
-        batch = SentenceBatch._make(batch)
         losses, alignment = compute_losses(model, batch, stage="both")
         scores = dict(loss=sum(losses.values()), mel_error=losses["mel"] + losses.get("diffusion", 0), **losses)
         scores["alignment"] = tacotron.alignment_score(alignment, batch.token_lengths, batch.mel_lengths // valid_set.r)
@@ -241,7 +240,7 @@ def main(argv: list[str] | None = None) -> None:
 
             # Forward, with the recording as the teacher.
             with trainer.autocast():
-                losses, _ = compute_losses(model, SentenceBatch._make(batch), stage)
+                losses, _ = compute_losses(model, batch, stage)
             loss = torch.stack(list(losses.values())).sum()
 
             # Backward, and the update.

@@ -1,10 +1,11 @@
 """Text to speech from a checkpoint, and its scores."""
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,11 +29,18 @@ MODELS: dict[str, Any] = {"tacotron": Tacotron2, "diffspeech": DiffSpeech}
 BATCH_SIZE = 16
 LOCAL_LIMIT = 250  # symbols in one piece, for a model that looks at a few neighbours at a time
 PIECE_PAUSE_S = 0.2  # between the pieces of a text, in `mels`
-# In `stream`, after the end of each of these. A model adds about 0.15 s of its own, and pauses at commas itself.
+# In `stream`, after the end of each of these. A model leaves about 0.15 s of its own at each.
 PAUSES_S = dict(clause=0.1, sentence=0.35, paragraph=0.85, section=1.85)
+CLAUSE_MARKS = set(",;:、，；：،")
+QUIET_DB = 25  # how far under a piece's loudest frame the model must fall for it to be a pause
 LEVEL_DB = -22  # of the speech in each sentence of `stream`, against full scale
 MAX_PEAK = 0.99
 MAX_VOCODED_S = 30  # a longer mel is vocoded from pause to pause, to bound the memory
+
+
+class _Spoken(NamedTuple):
+    mel: Tensor  # (frames, mels)
+    path: Tensor  # (frames,): the place in the piece of each frame's symbol; -1 is the start token
 
 
 class Synthesizer:
@@ -97,26 +105,31 @@ class Synthesizer:
             raise InputError(f"{line[:40]!r}: nothing to say; write words in the model's symbols")
         return pieces
 
-    def _generate(self, pieces: list[list[str]], speaker_id: int) -> list[Tensor]:
-        """A log mel (frames, mels) for each piece, from one batch."""
+    def _generate(self, pieces: list[list[str]], speaker_id: int) -> list[_Spoken]:
+        """Speak the pieces as one batch."""
         rows = [torch.tensor(self._tokenizer.ids(piece)) for piece in pieces]
         tokens = pad_sequence(rows, batch_first=True).to(self._device)  # (B, N)
         token_lengths = torch.tensor([len(row) for row in rows], device=self._device)
         speakers = torch.full_like(token_lengths, speaker_id)
         if isinstance(self._model, DiffSpeech):
-            mels, lengths, _ = self._model.generate(tokens, token_lengths, speakers, self._seed, **self._controls)
+            mels, lengths, alignment, _ = self._model.synthesize(
+                tokens, token_lengths, speakers, self._seed, **self._controls
+            )
+            paths = alignment.argmax(2)  # (B, T)
         else:
-            mels, lengths, _, stopped = self._model.generate(tokens, token_lengths, speakers, self._seed)
+            mels, lengths, attention, stopped = self._model.generate(tokens, token_lengths, speakers, self._seed)
+            paths = attention.argmax(2).repeat_interleave(self._model.r, dim=1)  # (B, T)
             for piece, has_stopped in zip(pieces, stopped, strict=True):
                 if not has_stopped:
                     shown = (" " if self._tokenizer.phonemes else "").join(piece)
                     warn(f"{shown[:40]!r}: reached the step cap without stopping; train for longer")
-        return [mel[:length].cpu() for mel, length in zip(mels, lengths, strict=True)]
+        items = zip(mels.cpu(), paths.cpu() - 1, lengths.tolist(), strict=True)
+        return [_Spoken(mel[:length], path[:length]) for mel, path, length in items]
 
-    def _pause(self) -> Tensor:
+    def _pause(self, seconds: float = PIECE_PAUSE_S) -> Tensor:
         """The mel of digital silence."""
         settings = self._settings
-        frames = round(PIECE_PAUSE_S * self.rate / settings.hop)
+        frames = round(seconds * self.rate / settings.hop)
         return torch.full((frames, settings.n_mels), math.log(settings.floor, settings.log_base))
 
     def mels(self, texts: Sequence[str], speaker: str | None = None) -> list[np.ndarray]:
@@ -128,7 +141,7 @@ class Synthesizer:
 
         all_pieces = [piece for pieces in pieces_of_texts for piece in pieces]
         batches = (all_pieces[start : start + BATCH_SIZE] for start in range(0, len(all_pieces), BATCH_SIZE))
-        spoken = (mel for batch in batches for mel in self._generate(batch, speaker_id))
+        spoken = (piece.mel for batch in batches for piece in self._generate(batch, speaker_id))
 
         mels = []
         for pieces in pieces_of_texts:
@@ -155,10 +168,30 @@ class Synthesizer:
         """The wave of one text."""
         return self.vocode(self.mels([text], speaker)[0])
 
+    def _with_longer_commas(self, piece: list[str], spoken: _Spoken) -> Tensor:
+        """The mel, with silence added at the quietest frame of each clause's mark, if the model paused there.
+
+        Speakers who record single short sentences hardly stop at a comma, which makes a long one hard to follow.
+        """
+        level_db = 20 * (self._settings.log_base**spoken.mel).sum(1).log10()  # (frames,)
+        is_quiet = level_db < level_db.max() - QUIET_DB
+        cuts = []
+        for place, (symbol, following) in enumerate(itertools.pairwise(piece)):
+            if symbol not in CLAUSE_MARKS:
+                continue
+            last = place + 1 if following == " " else place  # characters put the pause on either
+            frames = torch.nonzero(is_quiet & (spoken.path >= place) & (spoken.path <= last))[:, 0]
+            if len(frames):
+                cuts.append(int(frames[level_db[frames].argmin()]))
+        clauses = spoken.mel.tensor_split(sorted(cuts))
+        pause = self._pause(PAUSES_S["clause"])
+        return torch.cat([part for clause in clauses for part in (pause, clause)][1:])
+
     def _say_sentence(self, pieces: list[list[str]], speaker_id: int) -> np.ndarray:
         parts = []
         for piece in pieces:
-            (mel,) = self._generate([piece], speaker_id)
+            (spoken,) = self._generate([piece], speaker_id)
+            mel = self._with_longer_commas(piece, spoken)
             parts += [self._silence(PAUSES_S["clause"]), self._to_wave(mel)]
         return _at_even_level(np.concatenate(parts[1:]), self._settings.hop)
 

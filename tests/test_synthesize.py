@@ -17,7 +17,7 @@ from minispeech.data import sentences
 from minispeech.data.corpus import read_corpus
 from minispeech.errors import InputError
 from minispeech.features import MELS
-from minispeech.synthesize import Synthesizer
+from minispeech.synthesize import Synthesizer, _Spoken
 
 BOTH = pytest.mark.parametrize("model", ["tacotron", "diffspeech"])
 
@@ -269,3 +269,18 @@ def test_a_run_shows_what_trimming_kept(trained):
     samples = trained("diffspeech").parent / "samples"
     last_end_s = float((samples / "kept.txt").read_text().splitlines()[-1].split()[1])
     assert sf.info(samples / "kept.wav").duration > last_end_s > 0 and (samples / "kept.png").exists()
+
+
+def test_a_pause_is_lengthened_only_where_the_model_made_one_at_a_comma(trained):
+    synthesizer = Synthesizer(trained("diffspeech"))
+    piece = list("a, b,c d")
+    levels = [0, 0, -4, -5, 0, -1, 0, -6, 0, 0]  # a frame for each token; the second comma is loud
+    spoken = _Spoken(torch.tensor(levels).float()[:, None].repeat(1, 80), torch.arange(10) - 1)
+    silence = [np.log(1e-3)] * 6  # 0.1 s
+    assert synthesizer._with_longer_commas(piece, spoken)[:, 0] == pytest.approx(levels[:3] + silence + levels[3:])
+
+
+@BOTH
+def test_each_frame_knows_its_symbol(trained, model):
+    spoken, _ = Synthesizer(trained(model))._generate([list("osa"), list("salo fila")], 0)
+    assert len(spoken.path) == len(spoken.mel) and -1 <= spoken.path.min() < spoken.path.max() <= 3
