@@ -11,7 +11,7 @@ from conftest import train
 
 from minispeech import audio, checkpoint, spot
 from minispeech.data import demo
-from minispeech.data.corpus import Utterance, read_corpus
+from minispeech.data.corpus import Utterance, read_corpora, read_corpus
 from minispeech.data.kws import keywords, load_transcribed, repeats, scenes, transcribed, words
 from minispeech.data.kws.labels import keywords_in
 from minispeech.data.kws.rooms import impulse_response, random_room
@@ -203,6 +203,20 @@ def test_keyword_folders_may_have_folders_inside(tmp_path, root, files, expected
             keywords_in(corpus, ["computer"])
     else:
         assert [keyword == "computer" for keyword in keywords_in(corpus, ["computer"]).values()] == expected
+
+
+def test_each_of_several_corpora_is_judged_by_its_own_folders(tmp_path):
+    for index, name in enumerate(["computer/computer/a", "computer/talk/a", "more/train/talk/a", "more/test/talk/a"]):
+        write_with_pauses(tmp_path / f"{name}.wav", [np.zeros(10 + index)], 0.1)
+    found = keywords_in(read_corpora([tmp_path / "computer", tmp_path / "more"]), ["computer", "test"])
+    assert list(found.values()) == ["computer", None, None, None]
+
+
+def test_two_flat_folders_hold_the_one_keyword(tmp_path):
+    for index, name in enumerate(["monday", "tuesday"]):
+        write_with_pauses(tmp_path / name / "a.wav", [word(index)], 0.3)
+    sides = keywords.load(read_corpora([tmp_path / "monday", tmp_path / "tuesday"]), None, [], [], ["minami"])
+    assert [len(sounds.keywords[0]) for sounds in sides] == [1, 1]
 
 
 def test_hard_negatives_fill_a_tenth_of_the_scenes_as_filler(corpus, source, tmp_path):

@@ -76,7 +76,7 @@ def load(
     if len({plain(keyword) for keyword in keywords} - {""}) < len(keywords):
         raise InputError(f"--keywords {list(keywords)}: each needs a name of its own")
     if len(keywords) == 1 and is_unlabelled(data):
-        data = replace(data, utterances=[replace(u, label=keywords[0]) for u in data.utterances])
+        data = replace(data, utterances=[replace(u, label=keywords[0]) for u in data.utterances], parts=[])
     own = _load_labelled(data, keywords, folder, word_finder)
     given = _load_labelled(valid, keywords, folder, word_finder) if valid else own.select([])
 

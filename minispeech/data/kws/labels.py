@@ -8,6 +8,7 @@ from pathlib import Path
 from ...errors import InputError, warn_of_data
 from ...text import nfc
 from ..corpus import Corpus, Utterance
+from ..corpus.utterances import split_of
 
 NOT_THE_WORD = {"not", "non", "neg", "negative", "negatives", "other", "others", "noise", "background", "unknown"}
 
@@ -21,7 +22,8 @@ def plain(text: str) -> str:
 def keyword_of(utterance: Utterance, keywords: Sequence[str]) -> str | None:
     """The keyword that is this recording's label, its whole transcript, or the name of a folder that holds it."""
     by_name = {plain(keyword): keyword for keyword in keywords}
-    folders = [utterance.path.absolute().parent.name, *reversed(utterance.name.split("/")[:-1])]  # the nearest first
+    folders = [folder for folder in utterance.name.split("/")[:-1] if not (utterance.split and split_of(folder))]
+    folders = [utterance.path.absolute().parent.name, *reversed(folders)]  # the nearest first
     for name in map(plain, [utterance.label, utterance.text, *folders]):
         if name in by_name:
             return by_name[name]
@@ -41,15 +43,19 @@ def is_unlabelled(corpus: Corpus) -> bool:
 
 def keywords_in(corpus: Corpus, keywords: Sequence[str]) -> dict[Utterance, str | None]:
     """Each recording's keyword, or None for other speech. Speech that only mentions a keyword is left out."""
-    found = {utterance: keyword_of(utterance, keywords) for utterance in corpus.utterances}
-    for part in corpus.parts or [corpus]:
-        paths = {utterance.path for utterance in part.utterances}
-        members = [utterance for utterance in found if utterance.path in paths]
-        for keyword in keywords:
-            is_its_folder = plain(part.root.resolve().name) == plain(keyword)
-            if is_its_folder and not any(found[utterance] for utterance in members):
-                found |= dict.fromkeys(_under_own_folder(part.root, members, keyword), keyword)
+    by_place = {}
+    for part in corpus.parts or [corpus]:  # each is judged by its own folders, as if it had been given alone
+        by_place |= {(u.path, u.start_s): keyword for u, keyword in _keywords_in_one(part, keywords).items()}
+    found = {u: by_place[u.path, u.start_s] for u in corpus.utterances}
     return {utterance: keyword for utterance, keyword in found.items() if keyword or not mentions(utterance, keywords)}
+
+
+def _keywords_in_one(corpus: Corpus, keywords: Sequence[str]) -> dict[Utterance, str | None]:
+    found = {utterance: keyword_of(utterance, keywords) for utterance in corpus.utterances}
+    for keyword in keywords:
+        if plain(corpus.root.resolve().name) == plain(keyword) and not any(found.values()):
+            found |= dict.fromkeys(_under_own_folder(corpus.root, corpus.utterances, keyword), keyword)
+    return found
 
 
 def _under_own_folder(root: Path, utterances: Sequence[Utterance], keyword: str) -> list[Utterance]:
