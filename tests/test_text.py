@@ -84,7 +84,20 @@ def test_numbers_sound_as_espeak_reads_their_digits():
 
 
 def test_no_digit_is_left_and_no_text_fails():
-    parts = [*"0123456789" * 2, *"$£€%.,:/-– '½°(\0…", " ", " ", "th", "am", "May ", "km", "Dr. ", "19", "s", "9" * 20]
+    parts = [
+        *"0123456789" * 2,
+        *"$£€%.,:/-– '½°(\0…\udce9",
+        " ",
+        " ",
+        "th",
+        "am",
+        "May ",
+        "km",
+        "Dr. ",
+        "19",
+        "s",
+        "9" * 20,
+    ]
     made = learnt(PANGRAM, language="en-us", lexicon={"May": "/meɪ/"})
     for seed in range(600):
         line = "".join(random.Random(seed).choices(parts, k=8))
@@ -138,6 +151,7 @@ def test_text_without_stops_comes_in_bounded_parts():
 
 def test_long_text_is_never_cut_after_a_title():
     assert read(learnt(PANGRAM), "So we saw Mr. Smith there", 16) == "so we saw|mr. smith there"
+    assert read(learnt(PANGRAM), "Figs etc. So we saw Dr. Wu", 14) == "figs etc.|so we saw|dr. wu"
 
 
 # Characters

@@ -13,7 +13,7 @@ Word = tuple[str, ...]  # phonemes
 MARKS = tuple("?!.;:,")  # the tokens for punctuation; of several in a row, the earliest here is kept
 OTHER_MARKS = str.maketrans("。।！？؟，、،؛；：—–()[]{}（）", "..!??,,,;;:,,,,,,,,,,", "\u00ad\u200b\ufeff")
 DASH_OR_ELLIPSIS = re.compile(r" -+ |--+|(…|\.\.+)(?=.*\w)")
-SILENT = re.compile(r"""[\x00-\x1f"“”„«»「」『』¡¿…*_`<>|]|(?<!\w)['‘’]|['‘’](?!\w)""")
+SILENT = re.compile(r"""[\x00-\x1f\ud800-\udfff"“”„«»「」『』¡¿…*_`<>|]|(?<!\w)['‘’]|['‘’](?!\w)""")
 PAUSE = re.compile(r"(?:[?!;]|(?<!\d)[,:]|[,:](?!\d)|\.(?!\w))(?: ?[?!.;:,](?!\w))*")  # not in 1,000 or example.org
 # Holds the place of a word that the lexicon gives in IPA. To the English rules it looks like a name.
 PLACEHOLDER = "Qxqxq"

@@ -51,6 +51,11 @@ def is_abbreviation(word: str) -> bool:
     return bare in LEADING or bare in CLOSING or INITIALS.fullmatch(bare + ".") is not None
 
 
+def leads_on(word: str) -> bool:
+    """Whether this is an abbreviation that the next word probably belongs to, such as a title or an initial."""
+    return is_abbreviation(word) and _bare(word) not in CLOSING - {"dr", "st"}
+
+
 def is_ordinal(word: str, language: str | None) -> bool:
     """Whether this is a number such as the German "3." in "am 3. Mai"."""
     return language in ORDINAL_DOT_LANGUAGES and re.fullmatch(r"\d{1,2}\.", word) is not None

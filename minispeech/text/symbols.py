@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 
-from .prose import is_abbreviation
+from .prose import leads_on
 
 SPECIAL = ("<pad>", "<s>", "</s>")
 PLAIN = str.maketrans("‘’“”„«»–—", '\'\'"""""--', "\u00ad\u200b")  # typographic marks; soft hyphen, zero-width space
@@ -80,13 +80,13 @@ def _best_cut(window: list[str], written: bool) -> int:
     for end, symbol in enumerate(window[:limit], 1):
         following = window[end]
         if symbol == " ":
-            if not is_abbreviation(word):
+            if not leads_on(word):
                 word_ends.append(end)
             word = ""
             continue
         word += symbol
         inside_word = spaced and symbol.isascii() and len(following) == 1 and following != " "  # as in 3.14
-        if inside_word or (spaced and is_abbreviation(word)):
+        if inside_word or (spaced and leads_on(word)):
             continue
         if SENTENCE_MARK.fullmatch(symbol):
             sentence_ends.append(end)
