@@ -43,10 +43,14 @@ def read_tables_in(folder: Path, files: Sequence[Path], root: Path, has_split_fo
         used = [path for path in paths if opened[path].utterances or opened[path].skipped]
         if used:
             break
-    if len(used) > 1 and not (set(used) <= set(splits) and any(split_of(path.stem) == "train" for path in used)):
+    are_splits = set(used) <= set(splits) and any(split_of(path.stem) == "train" for path in used)
+    if len(used) > 1 and not are_splits:
         raise InputError(f"{folder}: {used[0].name} and {used[1].name} both list audio; give the path of one of them")
 
-    found = join(root, [in_split(corpus, split_of(path.stem)) for path, corpus in opened.items()])
+    for path in used:
+        if are_splits or split_of(path.stem) == "test":
+            opened[path] = in_split(opened[path], split_of(path.stem))
+    found = join(root, list(opened.values()))
     taken = {path for path, corpus in opened.items() if path in used or corpus.notes}
     found.unread = [path for path in files if path not in taken]
     if not found.utterances:
