@@ -2,33 +2,35 @@
 
 import argparse
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from minispeech import audio, flags
 from minispeech.data import mixtures
-from minispeech.data.clips import Clips, hold_out, voice
-from minispeech.data.mixtures import Mixtures, Spectra, bin_weights, loudest
-from minispeech.errors import InputError, clean_exit
+from minispeech.data.mixtures import MixtureBatch, Mixtures
+from minispeech.data.spectra import Spectra
+from minispeech.errors import clean_exit
 from minispeech.metrics import si_sdr_improvement
-from minispeech.models.dcnet import PRESETS, DCNet, affinity_loss, kmeans_loss
+from minispeech.models.dcnet import PRESETS, DCNet, classic_loss, kmeans_loss
 from minispeech.script import Run
-from minispeech.separate import apply_masks, draw, masks_of
+from minispeech.separate import WindowSeparator
 from minispeech.trainer import Trainer
 
+# Each preset's defaults for the flags, and how it hears a wave. Its model's sizes are in models/dcnet.py.
 RECIPES = {
     "small": dict(
         steps=6000,
         loss="kmeans",
         batch_size=6,
         seconds=2.31,
+        turns=0.15,
         optimizer="soap",
         beta2=0.98,
         lr=5e-3,
         weight_decay=0.05,
-        validate_every=1000,
+        validate_every=1500,
     ),
     "paper": dict(
         steps=500_000,
@@ -44,14 +46,13 @@ RECIPES = {
         validate_every=20_000,
     ),
 }
-SPECTRA = {"small": Spectra(n_fft=384, hop=192, normalise=True), "paper": Spectra()}
-
-
-def criterion(name: str, embeddings: Tensor, spectra: Tensor) -> Tensor:
-    mixture, sources = spectra[:, 0], spectra[:, 1:]
-    if name == "classic":
-        return affinity_loss(embeddings, loudest(sources), bin_weights(mixture, name), sources.shape[1])
-    return kmeans_loss(embeddings, mixture, sources)
+SPECTRA = {
+    "small": Spectra(n_fft=384, hop=192, normalise=True, knee_hz=1200, shifts=2),
+    "paper": Spectra(),
+}
+VALID_BATCHES = 8  # of fresh mixtures; ready ones are all used
+VALID_BATCH_SIZE = 8
+VALID_SECONDS = 4.0
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -59,67 +60,87 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add = parser.add_argument_group("separation").add_argument
     add("--speakers", type=flags.number(int, 2, 4), help="in a mixture (default: 2, or as many as ready mixtures have)")
     add("--loss", choices=("kmeans", "classic"), help="the error of the masks from k-means, or the l2 affinity loss")
-    add("--batch-size", type=flags.COUNT, help="mixtures in a batch")
+    add("--batch-size", type=flags.number(int, 1, 4096), help="mixtures in a batch")
     add("--seconds", type=flags.number(float, 0.1, 600), help="the longest training mixture")
     add("--speed-range", type=flags.number(float, 0, 0.5), default=0.2, help="the natural log of the largest change")
+    add("--rate", type=flags.number(int, 8000, 48000), default=8000, metavar="HZ", help="what the model hears")
+    add("--noise", type=Path, nargs="+", metavar="DIR", help="recordings of noise, to remove (default: none)")
+    add("--reverb", type=flags.SHARE, default=0.0, metavar="SHARE", help="of mixtures that are put in a simulated room")
+    add("--turns", type=flags.SHARE, default=0.0, metavar="SHARE", help="of fresh mixtures whose speakers take turns")
     return flags.parse(parser, argv, "dcnet", RECIPES)
 
 
-def split(clips: Clips, n_speakers: int) -> tuple[Clips, Clips]:
-    voices = clips.groups(voice).values()
-    if clips.utterances[0].sources:
-        return hold_out(clips, 0.05, at_most=500)
-    if len(voices) < n_speakers:
-        folder = clips.utterances[0].path.parent
-        raise InputError(f"{folder}: {len(voices)} speakers cannot be mixed; give {n_speakers} or more, a folder each")
-    if len(voices) >= 40 or any(u.split for u in clips.utterances) or sum(len(v) > 1 for v in voices) < n_speakers:
-        return hold_out(clips, 0.05, voice, at_least=n_speakers)
-    held = {index for indices in voices for index in indices[1::25]}  # few voices are all needed for training
-    return clips.select(sorted(set(range(len(clips))) - held)), clips.select(sorted(held))
-
-
 def prepare(args: argparse.Namespace, run: Run, spectra: Spectra) -> tuple[Mixtures, Mixtures]:
+    """Cache the speech and the noise, and give the training and the validation batches."""
     clips = mixtures.load(run.corpus(), spectra.rate, args.cache)
-    n_speakers = args.speakers or len(clips.utterances[0].sources) or 2
+    n_ready_sources = len(clips.utterances[0].sources)  # 0 for single speakers
+    n_speakers = args.speakers or n_ready_sources or 2
     valid_corpus = run.valid_corpus()
     if valid_corpus:
-        train, valid = clips.trainable(), mixtures.load(valid_corpus, spectra.rate, args.cache)
+        train = clips.trainable()
+        valid = mixtures.load(valid_corpus, spectra.rate, args.cache)
     else:
-        train, valid = split(clips, n_speakers)
-    shape = n_speakers, args.batch_size, args.seconds
-    train_set = Mixtures(train, spectra, *shape, args.speed_range, device=run.data_device)
-    return train_set, Mixtures(valid, spectra, n_speakers, 8, 4.0, n_batches=None if valid.utterances[0].sources else 8)
+        train, valid = mixtures.split(clips, n_speakers)
+    if n_ready_sources and "turns" in args.given:
+        run.warn("--turns is not used, since the mixtures are ready")
+
+    train_noise = valid_noise = None
+    if args.noise:
+        train_noise, valid_noise = mixtures.split_noise(mixtures.load_noise(args.noise, spectra.rate, args.cache))
+
+    train_set = Mixtures(
+        train,
+        spectra,
+        n_speakers=n_speakers,
+        batch_size=args.batch_size,
+        seconds=args.seconds,
+        speed_range=args.speed_range,
+        turns=0.0 if n_ready_sources else args.turns,
+        reverb=args.reverb,
+        noise=train_noise,
+        device=run.data_device,
+    )
+    # Validation takes no turns: SI-SDR is not defined for a speaker who says nothing.
+    valid_set = Mixtures(
+        valid,
+        spectra,
+        n_speakers=n_speakers,
+        batch_size=VALID_BATCH_SIZE,
+        seconds=VALID_SECONDS,
+        n_batches=None if valid.utterances[0].sources else VALID_BATCHES,
+        reverb=args.reverb,
+        noise=valid_noise,
+    )
+    return train_set, valid_set
 
 
-class WithWaves:
-    """Validation batches also carry their waves, for scoring."""
-
-    def __init__(self, source: Mixtures) -> None:
-        self.source = source
-
-    def __len__(self) -> int:
-        return len(self.source)
-
-    def batch(self, index: int, epoch: int, progress: float, rng: np.random.Generator) -> tuple[Any, ...]:
-        waves = self.source.waves(index, rng)
-        return *self.source.analyse(waves), waves
+def criterion(embeddings: Tensor, gains: Tensor | None, batch: MixtureBatch, config: dict[str, Any]) -> Tensor:
+    """The paper's affinity loss, or the error of the masks that k-means makes of the embeddings."""
+    if config["loss"] == "classic":
+        return classic_loss(embeddings, batch.mixture, batch.sources, gains=gains)
+    return kmeans_loss(embeddings, batch.mixture, batch.sources, gains=gains, merge=config["turns"] > 0)
 
 
-def validate(trainer: Trainer, model: DCNet, valid_set: Mixtures, loss_name: str) -> dict[str, Any]:
-    rows, settings = [], valid_set.spectra
-    for spectra, lengths, waves in trainer.held_out(WithWaves(valid_set)):
-        embeddings = model(settings.features(spectra[:, 0], lengths), lengths)
-        loss = criterion(loss_name, embeddings, spectra)
-        for embedding, spectrum, wave in zip(embeddings, spectra[:, 0], waves, strict=True):
-            spectrum = spectrum[: wave.shape[1] // settings.hop + 1]
-            masks = masks_of(embedding[: spectrum.numel()], spectrum, loss_name, valid_set.n_speakers)
-            estimates, (mixture, *sources) = apply_masks(masks, wave[0], settings), wave.cpu().numpy()
-            rows.append((1, dict(loss=loss, si_sdri=si_sdr_improvement(estimates, np.stack(sources), mixture))))
+def validate(trainer: Trainer, model: DCNet, valid_set: Mixtures, config: dict[str, Any]) -> dict[str, Any]:
+    """The loss on held-out mixtures, and the SI-SDR improvement of their separated waves."""
+    separate = WindowSeparator(model, config)
+    rows: list[tuple[float, dict[str, Any]]] = []
+    for batch in trainer.held_out(valid_set):
+        embeddings, gains = model(batch.features, batch.lengths, return_gains=True)
+        loss = criterion(embeddings, gains, batch, config)
+        for waves in batch.waves:  # (1 + K, samples): a mixture, then its sources
+            outputs, _ = separate(waves[0])
+            mixture = waves[0].cpu().numpy()
+            sources = waves[1:].cpu().numpy()
+            rows.append((1, dict(loss=loss, si_sdri=si_sdr_improvement(outputs, sources, mixture))))
+
+            # The first mixture is kept, to hear and to see.
             if len(rows) == 1 and trainer.is_writer:
                 with trainer.samples() as folder:
-                    draw(folder / "masks.png", spectrum, embedding[: spectrum.numel()], masks)
-                    for k, sound in enumerate([mixture, *estimates]):
-                        audio.write(folder / (f"mixture_s{k}.wav" if k else "mixture.wav"), sound, settings.rate)
+                    separate.picture(folder / "masks.png", waves[0])
+                    audio.write(folder / "mixture.wav", mixture, valid_set.spectra.rate)
+                    for number, output in enumerate(outputs, 1):
+                        audio.write(folder / f"mixture_s{number}.wav", output, valid_set.spectra.rate)
     return trainer.mean(rows)
 
 
@@ -127,30 +148,60 @@ def validate(trainer: Trainer, model: DCNet, valid_set: Mixtures, loss_name: str
 def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
     run = Run(args)
-    settings = Spectra(**run.inherit("features", asdict(SPECTRA[args.preset or "small"])))
-    train_set, valid_set = prepare(args, run, settings)
-    fixed = dict(n_bins=settings.n_fft // 2 + 1, rate=settings.rate)
-    sizes = run.sizes(DCNet, PRESETS, **fixed)
-    config = dict(model=sizes, features=asdict(settings), n_speakers=train_set.n_speakers, loss=args.loss)
-    config["data"] = dict(train=train_set.clips.fingerprint(), valid=valid_set.clips.fingerprint())
+
+    # Data: mixtures and their sources, as spectra. Weights that we go on from keep their own rate and frames.
+    rate = run.inherit("features.rate", args.rate, flag="--rate")
+    fresh_spectra = SPECTRA[args.preset or "small"].at_rate(rate)
+    spectra = Spectra(**run.inherit("features", asdict(fresh_spectra)))
+    train_set, valid_set = prepare(args, run, spectra)
+
+    # Model: it gets gains that remove noise if the mixtures hold any. A run that is under way keeps the layers it has.
+    denoise = run.inherit("model.denoise", False) or (train_set.is_noisy() and not run.resuming)
+    widths = spectra.band_widths
+    sizes = run.sizes(DCNet, PRESETS, n_bins=len(widths), band_widths=widths, rate=rate, denoise=denoise)
     model = DCNet(**sizes)
     model.mean[:], model.std[:] = train_set.statistics()
     run.compile([model])
 
+    # Trainer: it resumes or loads --init here. The config goes into each checkpoint, and may not change in a run.
+    data = dict(
+        train=train_set.clips.fingerprint(),
+        valid=valid_set.clips.fingerprint(),
+        noise=train_set.noise.fingerprint() if train_set.noise else None,
+        reverb=args.reverb,
+    )
+    config = dict(
+        model=sizes,
+        features=asdict(spectra),
+        n_speakers=train_set.n_speakers,
+        loss=args.loss,
+        turns=train_set.turns,
+        data=data,
+    )
     trainer = run.trainer(model, run.optimizer(model), run.schedule(), config=config)
+
+    # A short validation comes first, so that a mistake in it shows at once.
     if trainer.validation_due:
-        trainer.checkpoint(validate(trainer, model, valid_set, args.loss))
+        trainer.checkpoint(validate(trainer, model, valid_set, config))
+
     for _epoch in trainer.epochs():
-        for spectra, lengths in trainer.batches(train_set):
-            features = settings.features(spectra[:, 0], lengths)
+        for batch in trainer.batches(train_set):
+            # Forward: log magnitudes (B, T, F) -> a unit vector for each bin (B, T·F, D), and gains (B, T, F) or None.
             with trainer.autocast():
-                embeddings = model(features, lengths)
-            loss = criterion(args.loss, embeddings, spectra)
+                embeddings, gains = model(batch.features, batch.lengths, return_gains=True)
+
+            # Loss: bins should lie together if they have the same loudest speaker, of the sources (B, K, T, F).
+            loss = criterion(embeddings, gains, batch, config)
+
+            # Backward, and the update.
             trainer.backward(loss)
             trainer.step()
+
+            # Log; now and then, validate and save.
             trainer.log(loss=loss)
             if trainer.validation_due:
-                trainer.checkpoint(validate(trainer, model, valid_set, args.loss))
+                trainer.checkpoint(validate(trainer, model, valid_set, config))
+
     trainer.say(run.how_to_use("separate", args.out / "samples" / "mixture.wav", "--out", "separated"))
 
 

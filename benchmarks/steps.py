@@ -56,11 +56,15 @@ def cpc_case(preset: str, device: str, scale: float = 1) -> Case:
 
 
 def dcnet_case(preset: str, device: str, scale: float = 1) -> Case:
-    args, settings = train_dcnet.parse(["--preset", preset]), train_dcnet.SPECTRA[preset]
-    model = dcnet.DCNet(settings.n_fft // 2 + 1, **dcnet.PRESETS[preset]).to(device)
+    args = train_dcnet.parse(["--preset", preset])
+    settings = train_dcnet.SPECTRA[preset]
+    widths = settings.band_widths
+    model = dcnet.DCNet(len(widths), band_widths=widths, **dcnet.PRESETS[preset]).to(device)
     spectra = settings.stft(torch.randn(args.batch_size, 3, int(scale * args.seconds * settings.rate), device=device))
     features = settings.features(spectra[:, 0])
-    return Case(model, lambda: train_dcnet.criterion(args.loss, model(features), spectra), args.optimizer)
+    pooled = settings.pool(spectra)
+    criterion = dcnet.classic_loss if args.loss == "classic" else dcnet.kmeans_loss
+    return Case(model, lambda: criterion(model(features), pooled[:, 0], pooled[:, 1:]), args.optimizer)
 
 
 def speech_batch(preset: str, device: str, scale: float) -> tacotron.Batch:

@@ -1,49 +1,147 @@
-"""Speaker separation from a checkpoint, for recordings of any length, and its scores."""
+"""Speaker separation from a checkpoint, for recordings of any length and rate, and its scores.
+
+Axes: K speakers, T frames, F bands, D embedding width.
+"""
 
 import itertools
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import audio, upstream
+from . import audio, checkpoint, upstream
 from .data import mixtures
 from .data.corpus import read_corpus
-from .data.mixtures import Spectra, bin_weights, loudest
-from .errors import InputError
-from .features import istft
+from .data.spectra import Spectra
+from .errors import InputError, warn
+from .features import power
 from .metrics import si_sdr_improvement
-from .models.dcnet import DCNet, cluster
+from .models.dcnet import DCNet, bin_weights, cluster, loudest
 from .pictures import save_picture
 
-__all__ = ["Separator", "evaluate"]
+__all__ = ["Separator", "WindowSeparator", "evaluate"]
 
-WINDOW_S, OVERLAP_S, ANCHOR_S = 4.1, 0.75, 1.0
+WINDOW_S = 4.1
+OVERLAP_S = 0.75
+ANCHOR_S = 1.0
+RIVAL_WEIGHT = 0.5  # how much the other speakers in a piece count against it as an anchor
 MAX_SPEAKERS = 6  # every order of the outputs is tried in each window
+CARRIED_SHARE = 0.25  # the top part of the heard band, whose masks serve for all that lies above it
+TEST_MIXTURE_S = 4.0
+DEFAULT_SNR_DB = 10.0
 
 
-def masks_of(
-    embeddings: Tensor, spectrum: Tensor, loss: str, speakers: int, hard: bool = False, seed: int = 0
-) -> Tensor:
-    """(T·F, D) and complex (T, F) -> (speakers, T, F)."""
-    return cluster(embeddings, bin_weights(spectrum, loss).flatten(), speakers, hard, seed).unflatten(1, spectrum.shape)
+class WindowSeparator:
+    """Separates a few seconds at the model's rate, all at once. Training's validation and `Separator` both use it.
+
+    `config` is a checkpoint's. The outputs come in no particular order.
+    """
+
+    def __init__(
+        self, model: DCNet, config: dict[str, Any], *, speakers: int | None = None, hard: bool = False, seed: int = 0
+    ) -> None:
+        self._model = model
+        self._spectra = Spectra(**config["features"])
+        self._loss = config["loss"]
+        self._merge = bool(config.get("turns"))  # only a model that has heard lone voices can tell one from two
+        self._speakers = speakers or config["n_speakers"]
+        self._hard = hard
+        self._seed = seed
+
+    def __call__(self, wave: Tensor) -> tuple[np.ndarray, np.ndarray]:
+        """(samples,) -> the outputs (K, samples), and the masks (K, T, bins) of the first pass."""
+        masks, _ = self._masks(wave)
+        total = self._spectra.apply_masks(masks, wave).cpu().numpy()
+
+        # Frames that lie elsewhere make other mistakes, so the mean of several passes is better than one.
+        n_passes = 1 if self._hard else self._spectra.shifts
+        for index in range(1, n_passes):
+            shift = index * self._spectra.hop // n_passes
+            shifted = F.pad(wave, (shift, 0))
+            shifted_masks, _ = self._masks(shifted)
+            outputs = self._spectra.apply_masks(shifted_masks, shifted)[:, shift:].cpu().numpy()
+            total += outputs[_matching_order(total, outputs)]
+        return total / n_passes, masks.cpu().numpy()
+
+    @torch.no_grad()
+    def _masks(self, wave: Tensor) -> tuple[Tensor, Tensor]:
+        """(samples,) -> masks (K, T, bins), and the embeddings (T·F, D) that gave them."""
+        spectrum = self._spectra.stft(wave)[None]  # (1, T, bins)
+        embeddings, gains = self._model(self._spectra.features(spectrum), return_gains=True)
+        weights = bin_weights(self._spectra.pool(spectrum), self._loss, gains)[0]  # (T, F)
+        masks = cluster(embeddings[0], weights.flatten(), self._speakers, self._hard, self._seed, merge=self._merge)
+        masks = masks.unflatten(1, weights.shape)  # (K, T, F)
+        if gains is not None:
+            masks = masks * (gains.round() if self._hard else gains)
+        return self._spectra.spread(masks), embeddings[0]
+
+    def picture(self, path: str | Path, wave: Tensor) -> None:
+        """Draw the spectrogram of (samples,), its masks, and the embeddings' principal components as colours."""
+        masks, embeddings = self._masks(wave)
+        magnitude = self._spectra.stft(wave).abs()
+        decades = torch.log10(magnitude / (magnitude.max() + 1e-20) + 1e-3)
+        shade = (1 + decades / 3).clamp(0, 1)  # 60 dB from black to white
+
+        centred = embeddings - embeddings.mean(0)
+        _, axes = torch.linalg.eigh((centred.T @ centred).cpu())
+        components = centred @ axes[:, -3:].to(centred)  # (T·F, 3), or fewer if D is less
+        colours = torch.sigmoid(1.5 * components / (components.std(0) + 1e-9))
+        colours = F.pad(colours, (0, 3 - colours.shape[1])).T.unflatten(1, (len(shade), -1))  # (RGB, T, F)
+        colours = self._spectra.spread(colours) * shade
+        save_picture(Path(path), shade, *(masks * shade), colours.permute(1, 2, 0))
 
 
-def apply_masks(masks: Tensor, mixture: Tensor, spectra: Spectra) -> np.ndarray:
-    """(speakers, T, F) and (samples,) -> (speakers, samples)."""
-    spectrum = spectra.stft(mixture) * masks
-    # One more frame with the last mask, so that no sample lies only under the thin edge of a window.
-    tail = spectra.stft(F.pad(mixture, (0, spectra.hop)))[-1:] * masks[:, -1:]
-    return istft(torch.cat([spectrum, tail], 1), spectra.hop, len(mixture)).cpu().numpy()
+def _matching_order(known: np.ndarray, outputs: np.ndarray) -> list[int]:
+    """The order of `outputs` that agrees best with `known`. Both are (K, samples)."""
+    agreement = known @ outputs.T  # (K, K)
+    rows = range(len(known))
+    return list(max(itertools.permutations(rows), key=lambda order: agreement[rows, order].sum()))
+
+
+class _Anchors:
+    """For each speaker, the second of the recording so far that is most theirs. Silence displaces none."""
+
+    def __init__(self, n_speakers: int, n_samples: int, hop: int) -> None:
+        self.hop = hop
+        self.mixtures = np.zeros((n_speakers, n_samples), np.float32)
+        self.outputs = np.zeros((n_speakers, n_speakers, n_samples), np.float32)  # what each one was separated into
+        self.merits = np.full(n_speakers, -np.inf)
+
+    def update(self, mixture: np.ndarray, outputs: np.ndarray) -> None:
+        """Look for better anchors in a window (samples,) and its outputs (K, samples)."""
+        n_samples = self.mixtures.shape[1]
+        for start in range(0, len(mixture) - n_samples + 1, n_samples // 2):
+            piece = slice(start, start + n_samples)
+            frames = outputs[:, piece].reshape(len(outputs), -1, self.hop)
+            presence = np.sqrt(np.square(frames).sum(2)).sum(1)  # (K,): steady speech beats one loud burst
+            merits = presence - RIVAL_WEIGHT * (presence.sum() - presence)
+            better = merits > self.merits
+            self.mixtures[better] = mixture[piece]
+            self.outputs[better] = outputs[:, piece]
+            self.merits[better] = merits[better]
+
+
+class _Chunk(NamedTuple):
+    """A finished stretch of a recording, at the model's rate."""
+
+    mixture: np.ndarray  # (samples,)
+    outputs: np.ndarray  # (K, samples)
+    upper_shares: np.ndarray  # (K, samples): each speaker's share of what lies above the model's band
+    is_last: bool
 
 
 class Separator:
-    """`Separator("RUN/best.pt")(wave, rate)` gives (speakers, samples) at the same rate, length and level."""
+    """`Separator("RUN/best.pt")(wave, rate)` gives (speakers, samples), with the input's rate, length, level and band.
+
+    `speakers` is how many outputs there are (default: as in training). `hard` gives each bin to one of them, and
+    `seed` is for k-means. The outputs sum to the input, less its noise if the model was trained on noise.
+    """
 
     def __init__(
         self, path: str | Path, device: str = "cpu", *, speakers: int | None = None, hard: bool = False, seed: int = 0
@@ -51,105 +149,160 @@ class Separator:
         if speakers is not None and not 2 <= speakers <= MAX_SPEAKERS:
             raise InputError(f"cannot separate {speakers} speakers; give 2 to {MAX_SPEAKERS}")
         state = upstream.load(path, "dcnet")
-        self._model, self._device = DCNet(**state["config"]["model"]).to(device).eval(), device
-        self._model.load_state_dict(state["model"])
-        self._spectra = Spectra(**state["config"]["features"])
-        self._loss = state["config"]["loss"]
-        self._hard = hard
-        self._seed = seed
-        self.speakers: int = speakers or state["config"]["n_speakers"]
+        model = checkpoint.build_model(DCNet, state, path).to(device)
+        with checkpoint.opening(path):
+            config = state["config"]
+            self._spectra = Spectra(**config["features"])
+            self.speakers: int = speakers or config["n_speakers"]
+            self._window = WindowSeparator(model, config, speakers=self.speakers, hard=hard, seed=seed)
+        self._device = device
+        self._denoises = model.gain is not None
         self.rate = self._spectra.rate
 
-    @torch.no_grad()
-    def _analyse(self, wave: np.ndarray) -> tuple[Tensor, Tensor, Tensor]:
-        spectrum = self._spectra.stft(torch.from_numpy(wave).to(self._device))
-        embeddings = self._model(self._spectra.features(spectrum))[0]
-        return spectrum, embeddings, masks_of(embeddings, spectrum, self._loss, self.speakers, self._hard, self._seed)
-
-    def _chunks(self, waves: Iterable[np.ndarray], masks_out: list[np.ndarray] | None) -> Iterator[np.ndarray]:
-        """Separate overlapping windows at the model's rate, keeping each speaker on one output.
-
-        Embeddings of different windows cannot be compared. So each window is heard after an anchor for each
-        speaker, the second of the mixture so far that is most theirs, and its outputs are ordered to agree with
-        what the anchors and the overlap gave before. Silence displaces no anchor.
-        """
-        hop = self._spectra.hop
-        size, overlap, anchor = (int(seconds * self.rate) // hop * hop for seconds in (WINDOW_S, OVERLAP_S, ANCHOR_S))
-        anchors = np.zeros((self.speakers, self.speakers, anchor), np.float32)
-        merits = np.full(self.speakers, -np.inf)
-        tail = np.zeros((self.speakers, 0), np.float32)
-        fade = np.linspace(0, 1, overlap, dtype=np.float32)
-        orders = [list(order) for order in itertools.permutations(range(self.speakers))]
-        for window, last in audio.windows(waves, size, size - overlap):
-            known = np.concatenate([*anchors, tail], 1) if tail.size else tail  # outputs sum to the mixture
-            lead = known.shape[1] - tail.shape[1]
-            wave = np.concatenate([known[:, :lead].sum(0), window])
-            masks = self._analyse(wave)[2]
-            outputs = apply_masks(masks, torch.from_numpy(wave).to(self._device), self._spectra)
-            agreement = known @ outputs[:, : known.shape[1]].T
-            order = max(orders, key=lambda order: agreement[range(self.speakers), order].sum())
-            outputs = outputs[order, lead:]
-            if tail.size:
-                outputs[:, :overlap] = tail + fade * (outputs[:, :overlap] - tail)
-            if masks_out is not None:
-                end = None if last else (lead + size - overlap) // hop
-                masks_out.append(masks[order, lead // hop : end].cpu().numpy())
-            for start in range(0, outputs.shape[1] - anchor + 1, anchor // 2):
-                piece = outputs[:, start : start + anchor]
-                presence = np.sqrt(np.square(piece).reshape(self.speakers, -1, hop).sum(2)).sum(1)
-                merit = presence - 0.5 * (presence.sum() - presence)
-                anchors[merit > merits], merits = piece, np.maximum(merit, merits)
-            tail = outputs[:, size - overlap :]
-            yield (outputs if last else outputs[:, : size - overlap]).T
+    def __call__(self, wave: np.ndarray, rate: int) -> np.ndarray:
+        """A whole recording, (samples,) or (samples, channels) -> (speakers, samples). Channels are averaged."""
+        return np.concatenate(list(self.stream([wave], rate))).T
 
     def stream(
         self, waves: Iterable[np.ndarray], rate: int, masks: list[np.ndarray] | None = None
     ) -> Iterator[np.ndarray]:
         """Blocks of a recording in, blocks (samples, speakers) out, in constant memory. Masks are added to `masks`."""
-        owed = 0
+        rate = audio.as_rate(rate)
+        waiting = np.zeros(0, np.float32)  # the input whose outputs are still to come
 
-        def counted() -> Iterator[np.ndarray]:
-            nonlocal owed
-            for wave in waves:
-                owed += len(wave)
-                yield audio.mono(audio.as_wave(wave, rate))
+        def remembered() -> Iterator[np.ndarray]:
+            nonlocal waiting
+            for wave in audio.mono_stream(audio.as_wave(block, rate) for block in waves):
+                waiting = np.concatenate([waiting, wave])
+                yield wave
 
-        for block in audio.resampled(self._chunks(audio.resampled(counted(), rate, self.rate), masks), self.rate, rate):
-            block = block[:owed]  # resampling twice rounds the length up
-            owed -= len(block)
-            yield block
+        resampler = audio.Resampler(self.rate, rate)
+        shares = np.zeros((0, self.speakers), np.float32)  # at the model's rate, from sample `first_share` on
+        first_share = 0
+        n_given = 0
+        for chunk in self._chunks(audio.resampled(remembered(), rate, self.rate), min(rate, self.rate) / 2, masks):
+            # Back to the input's rate. Resampling twice rounds the length up.
+            tracks = resampler.push(np.vstack([chunk.mixture, chunk.outputs]).T, last=chunk.is_last)[: len(waiting)]
+            heard = tracks[:, 0]
+            outputs = tracks[:, 1:]
 
-    def __call__(self, wave: np.ndarray, rate: int) -> np.ndarray:
-        return np.concatenate(list(self.stream([wave], rate))).T
+            # What the model never heard is shared out as the top of its band was.
+            unheard = waiting[: len(heard)] - heard
+            shares = np.concatenate([shares, chunk.upper_shares.T])
+            rows = (
+                n_given + np.arange(len(heard) + 1)
+            ) * self.rate // rate - first_share  # with the next chunk's first
+            yield outputs + shares[rows[:-1]] * unheard[:, None]
+
+            waiting = waiting[len(heard) :]
+            n_given += len(heard)
+            shares = shares[rows[-1] :]
+            first_share += rows[-1]
 
     def picture(self, path: str | Path, wave: np.ndarray, rate: int) -> None:
         """Draw the first window: spectrogram, masks, and the embeddings' principal components as colours."""
+        rate = audio.as_rate(rate)
         window = audio.mono(audio.as_wave(wave, rate))[: int(WINDOW_S * rate)]
-        draw(Path(path), *self._analyse(audio.resample(window, rate, self.rate)))
+        self._window.picture(path, torch.from_numpy(audio.resample(window, rate, self.rate)).to(self._device))
 
+    def _chunks(
+        self, waves: Iterable[np.ndarray], top_hz: float, masks_out: list[np.ndarray] | None
+    ) -> Iterator[_Chunk]:
+        """Separate overlapping windows at the model's rate, keeping each speaker on one output.
 
-def draw(path: Path, spectrum: Tensor, embeddings: Tensor, masks: Tensor) -> None:
-    magnitude = spectrum.abs()
-    shade = (1 + torch.log10(magnitude / (magnitude.max() + 1e-20) + 1e-3) / 3).clamp(0, 1)  # 60 dB from black to white
-    centred = embeddings - embeddings.mean(0)
-    components = centred @ torch.linalg.eigh((centred.T @ centred).cpu())[1][:, -3:].to(centred)
-    colours = F.pad(torch.sigmoid(1.5 * components / (components.std(0) + 1e-9)), (0, 3 - components.shape[1]))
-    save_picture(path, shade, *(masks * shade), colours.unflatten(0, magnitude.shape) * shade[..., None])
+        Embeddings of different windows cannot be compared. So each window but the first is heard after the anchors,
+        and its outputs are ordered to agree with what the anchors and the overlap gave before.
+        """
+        hop = self._spectra.hop
+        size, overlap, anchor = (int(seconds * self.rate) // hop * hop for seconds in (WINDOW_S, OVERLAP_S, ANCHOR_S))
+        step = size - overlap
+        fade = np.linspace(0, 1, overlap, dtype=np.float32)
+        anchors = _Anchors(self.speakers, anchor, hop)
+        previous: _Chunk | None = None  # the end of the last window, which this one overlaps
+
+        for window, is_last in audio.windows(waves, size, step):
+            lead = np.zeros(0, np.float32) if previous is None else anchors.mixtures.ravel()
+            outputs, masks = self._window(torch.from_numpy(np.concatenate([lead, window])).to(self._device))
+            if previous is not None:
+                known = np.concatenate([*anchors.outputs, previous.outputs], 1)
+                order = _matching_order(known, outputs[:, : known.shape[1]])
+                outputs = outputs[order, len(lead) :]
+                masks = masks[order, len(lead) // hop :]
+            shares = self._upper_shares(window, masks, top_hz)
+            if previous is not None:
+                for new, old in (outputs, previous.outputs), (shares, previous.upper_shares):
+                    new[:, :overlap] = old + fade * (new[:, :overlap] - old)
+
+            anchors.update(window, outputs)
+            previous = _Chunk(window[step:], outputs[:, step:], shares[:, step:], is_last)
+            if masks_out is not None:
+                masks_out.append(masks if is_last else masks[:, : step // hop])
+            end = len(window) if is_last else step
+            yield _Chunk(window[:end], outputs[:, :end], shares[:, :end], is_last)
+
+    def _upper_shares(self, window: np.ndarray, masks: np.ndarray, top_hz: float) -> np.ndarray:
+        """(K, samples): each speaker's share of the energy just below `top_hz`, from the masks (K, T, bins)."""
+        top = math.ceil(top_hz * self._spectra.n_fft / self.rate)
+        carried = slice(int((1 - CARRIED_SHARE) * top), top)
+        energy = power(self._spectra.stft(torch.from_numpy(window))[:, carried]).numpy() + 1e-20  # (T, bins)
+        frame_shares = (masks[..., carried] * energy).sum(2) / energy.sum(1)  # (K, T)
+        frames = np.arange(len(energy))
+        samples = np.arange(len(window)) / self._spectra.hop  # in frames
+        return np.stack([np.interp(samples, frames, row) for row in frame_shares]).astype(np.float32)
 
 
 def evaluate(
-    separator: Separator, data: str | Path, cache: str | Path | None = None, count: int = 120
+    separator: Separator,
+    data: str | Path,
+    cache: str | Path | None = None,
+    count: int = 120,
+    *,
+    noise: Sequence[str | Path] | str | Path = (),
+    snr_db: float = DEFAULT_SNR_DB,
+    reverb: float = 0.0,
 ) -> dict[str, Any]:
-    """SI-SDR improvement in dB beside the ideal binary mask's: on all ready mixtures, or `count` fresh ones of 4 s."""
-    corpus, spectra, scores = read_corpus(data), separator._spectra, []
+    """SI-SDR improvement in dB beside the ideal binary mask's: on all ready mixtures, or `count` fresh ones of 4 s.
+
+    Recordings from the folders `noise` are added `snr_db` below the speech, and a share `reverb` of the mixtures is
+    put in simulated rooms. The targets keep the room and not the noise. All is at the model's rate.
+    """
+    spectra = separator._spectra
+    corpus = read_corpus(data)
     clips = mixtures.load(replace(corpus, utterances=corpus.test_part()), spectra.rate, cache)
-    given = bool(clips.utterances[0].sources)
-    seconds, count = (1e9, len(clips)) if given else (4.0, count)
-    source = mixtures.Mixtures(clips, spectra, separator.speakers, 1, seconds, n_batches=count)
-    for index in range(len(source)):
-        (waves,) = source.waves(index, np.random.default_rng(index))
-        ideal = F.one_hot(loudest(spectra.stft(waves[1:])), separator.speakers).permute(2, 0, 1)
-        estimates = separator(waves[0].numpy(), spectra.rate), apply_masks(ideal, waves[0], spectra)
-        scores.append([si_sdr_improvement(estimate, waves[1:].numpy(), waves[0].numpy()) for estimate in estimates])
-    ours_db, ideal_db = np.mean(scores, 0).tolist()
-    return dict(si_sdri=ours_db, ideal_binary_mask_si_sdri=ideal_db, mixtures=len(scores))
+    noise = [noise] if isinstance(noise, str | Path) else noise
+    is_ready = bool(clips.utterances[0].sources)
+    test_set = mixtures.Mixtures(
+        clips,
+        spectra,
+        n_speakers=separator.speakers,
+        batch_size=1,
+        seconds=1e9 if is_ready else TEST_MIXTURE_S,  # a ready mixture is scored whole
+        n_batches=len(clips) if is_ready else count,
+        reverb=reverb,
+        noise=mixtures.load_noise(noise, spectra.rate, cache, test=True) if noise else None,
+        snr_range_db=(snr_db, snr_db),
+    )
+    is_noisy = test_set.is_noisy()
+    if is_noisy and not separator._denoises:
+        warn("this model never trained on noise, so the noise stays in its outputs; train one with --noise")
+
+    ours_db = []
+    ideal_db = []
+    for index in range(len(test_set)):
+        (waves,) = test_set.waves(index, np.random.default_rng(index))
+        mixture = waves[0].numpy()
+        sources = waves[1:].numpy()
+        ours_db.append(si_sdr_improvement(separator(mixture, spectra.rate), sources, mixture))
+        ideal_db.append(si_sdr_improvement(_ideal_outputs(waves, spectra, is_noisy), sources, mixture))
+    return dict(
+        si_sdri=float(np.mean(ours_db)), ideal_binary_mask_si_sdri=float(np.mean(ideal_db)), mixtures=len(test_set)
+    )
+
+
+def _ideal_outputs(waves: Tensor, spectra: Spectra, is_noisy: bool) -> np.ndarray:
+    """A mixture and its sources (1 + K, samples) -> (K, samples). Each bin goes to its loudest sound, even noise."""
+    mixture = waves[0]
+    sources = waves[1:]
+    rivals = torch.cat([sources, mixture - sources.sum(0, keepdim=True)]) if is_noisy else sources
+    masks = F.one_hot(loudest(spectra.stft(rivals)), len(rivals)).permute(2, 0, 1)  # (rivals, T, bins)
+    return spectra.apply_masks(masks[: len(sources)], mixture).numpy()

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -56,3 +57,42 @@ def test_k_means_finds_clusters_and_is_seeded():
     masks = dcnet.cluster(points, torch.ones(500), 3, hard=True)
     assert len(set(zip(truth.tolist(), masks.argmax(0).tolist(), strict=True))) == 3 and masks.sum(1).min() > 100
     assert torch.equal(masks, dcnet.cluster(points, torch.ones(500), 3, hard=True))
+
+
+@pytest.mark.parametrize("loss", [dcnet.affinity_loss, dcnet.whitened_loss])
+def test_the_losses_have_right_first_and_second_derivatives_in_embeddings_and_weights(loss):
+    v = torch.randn(2, 6, 3, dtype=torch.double, requires_grad=True)
+    weights = (torch.rand(2, 2, 3, dtype=torch.double) + 0.5).requires_grad_()
+    target = torch.arange(12).view(2, 2, 3) % 2
+    assert torch.autograd.gradcheck(lambda v, weights: loss(v, target, weights), (v, weights))
+    assert torch.autograd.gradgradcheck(lambda v, weights: loss(v, target, weights), (v, weights))
+
+
+@pytest.mark.parametrize("loss", [dcnet.kmeans_loss, dcnet.classic_loss])
+def test_gains_learn_to_close_on_noise_and_open_on_speech(loss):
+    owner = torch.arange(12) % 3  # of each bin: two speakers, and the noise
+    sounds = torch.randn(1, 1, 10, 12, dtype=torch.cdouble) * F.one_hot(owner).T[:, None]
+    v = torch.eye(3, dtype=torch.double)[owner.repeat(10)][None]
+    gains = torch.full((1, 10, 12), 0.5, dtype=torch.double, requires_grad=True)
+    value = loss(v, sounds.sum(1), sounds[:, :2], gains=gains)
+    value.backward()
+    assert value.dtype == torch.double
+    assert (gains.grad[..., owner == 2] > 0).all() and (gains.grad[..., owner < 2] < 0).all()
+
+
+@pytest.mark.parametrize("hard", [False, True])
+def test_merging_keeps_a_lone_voice_whole_and_leaves_two_voices_apart(hard):
+    def masks(truth, merge):
+        points = F.normalize(torch.eye(4)[truth] + 0.1 * torch.randn(500, 4), dim=1)
+        return dcnet.cluster(points, torch.ones(500), 2, hard, merge=merge).mean(1)
+
+    lone = torch.zeros(500, dtype=torch.long)
+    assert masks(lone, merge=False).max() < 0.7 and masks(lone, merge=True).max() > 0.99
+    close(masks(torch.arange(500) % 2, merge=True), torch.tensor([0.5, 0.5]), atol=0.01, rtol=0)
+
+
+def test_the_pitch_probes_read_between_uneven_bands():
+    hz = torch.tensor([0.0, 20, 40, 70, 130, 250])
+    values = torch.randn(6)
+    wanted_hz = 250 * torch.rand(30)
+    close(values @ dcnet.interpolation(hz, wanted_hz), torch.tensor(np.interp(wanted_hz, hz, values)).float())

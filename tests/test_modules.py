@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils import parametrizations, prune
 
-from minispeech.models import cpc, dfsmn, diffspeech, tacotron
+from minispeech.models import cpc, dcnet, dfsmn, diffspeech, tacotron
 
 close = torch.testing.assert_close
 
@@ -78,7 +78,26 @@ def dfsmn_row(**options):
     return Row(lambda: dfsmn.DFSMN(3, 5, width=6, memory_width=4, left=2, n_units=2, **options), loss)
 
 
+def dcnet_row(criterion, **options):
+    def loss(model, dtype):
+        sources = torch.randn(2, 2, 5, 9, dtype=dtype.to_complex())
+        embeddings, gains = model(sources.sum(1).abs().log(), return_gains=True)
+        return criterion(embeddings, gains, sources)
+
+    return Row(lambda: dcnet.DCNet(9, hidden=3, embedding_dim=3, **options), loss)
+
+
+def deep_clustering(embeddings, gains, sources):
+    return dcnet.classic_loss(embeddings, sources.sum(1), sources)
+
+
+def whitened_by_gains(embeddings, gains, sources):  # kmeans_loss stops some gradients; test_dcnet.py has its formula
+    return dcnet.whitened_loss(embeddings, sources.abs().argmax(1), gains)
+
+
 ROWS = {
+    "dcnet paper": dcnet_row(deep_clustering),
+    "dcnet small": dcnet_row(whitened_by_gains, residual=True, layers=1, pitches=3, pitch_channels=2, denoise=True),
     "cpc paper": cpc_row(n_negatives=3),
     "cpc small": cpc_row(n_negatives=0, spherical=True, warp=0.1, gain=0.4),
     "dfsmn paper": dfsmn_row(select_after=1),

@@ -1,18 +1,18 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
+import released
 import soundfile as sf
 import torch
 from conftest import train
 
-from minispeech import audio
+from benchmarks import long
+from minispeech import audio, checkpoint
 from minispeech.__main__ import main
-from minispeech.data import mixtures
-from minispeech.data.corpus import read_corpus
-from minispeech.errors import InputError
 from minispeech.metrics import si_sdr
-from minispeech.separate import Separator
+from minispeech.separate import Separator, evaluate
 
 
 @pytest.mark.parametrize("rate, samples", [(8000, 32640), (8000, 90001), (44100, 200003), (11025, 17)])
@@ -23,19 +23,67 @@ def test_outputs_keep_rate_length_and_level(trained, rate, samples):
     np.testing.assert_allclose(outputs.sum(0), wave, atol=5e-3)
 
 
+class Fickle(torch.nn.Module):
+    """Tells what lies above 2 kHz from what lies below, but in new coordinates at each call."""
+
+    def __init__(self, spectra, passes_high=True):
+        super().__init__()
+        self.is_high = torch.tensor(spectra.band_widths).cumsum(0) * spectra.rate / spectra.n_fft > 2000
+        self.passes_high = passes_high
+
+    def forward(self, features, return_gains):
+        is_high = self.is_high.expand_as(features)
+        embeddings = torch.linalg.qr(torch.randn(3, 3))[0][is_high.long().flatten(1)]
+        return embeddings, None if self.passes_high else 1 - is_high.float()
+
+
+def fickle(path, **options):
+    separator = Separator(path)
+    separator._window._model = Fickle(separator._spectra, **options)
+    return separator
+
+
+def tone(hz, seconds, rate):
+    return np.sin(2 * np.pi * hz * np.arange(seconds * rate) / rate).astype("f")
+
+
 def test_speakers_stay_on_their_outputs_across_silence_and_turns(trained):
-    separator, time = Separator(trained("dcnet")), np.arange(40 * 8000) / 8000
-    low = np.sin(2 * np.pi * 300 * time) * ((time < 12) | (time > 27))
-    high = np.sin(2 * np.pi * 3000 * time) * ((time < 9) | (time > 20) & (time < 26) | (time > 33))
-
-    class Fickle(torch.nn.Module):  # tells low from high perfectly, but in new coordinates at each call
-        def forward(self, features):
-            is_high = (torch.arange(features.shape[1]) > features.shape[1] // 2).long().repeat(len(features))
-            return torch.linalg.qr(torch.randn(3, 3))[0][is_high][None]
-
-    separator._model = Fickle()
-    outputs = separator(0.1 * (low + high), 8000)
+    time = np.arange(40 * 8000) / 8000
+    low = tone(300, 40, 8000) * ((time < 12) | (time > 27))
+    high = tone(3000, 40, 8000) * ((time < 9) | (time > 20) & (time < 26) | (time > 33))
+    outputs = fickle(trained("dcnet"))(0.1 * (low + high), 8000)
     assert min(max(si_sdr(output, source) for output in outputs) for source in (low, high)) > 20
+
+
+def test_a_conversation_that_begins_with_one_voice_keeps_each_turn_in_its_output(trained):
+    scores = long.conversation(fickle(trained("dcnet")), np.stack([tone(300, 32, 8000), tone(3000, 32, 8000)]))
+    assert scores["turns"] > 3 and scores["in_own_output"] > 0.99 and scores["monologue_in_one_output"] > 0.99
+    assert scores["conversation_db"] > 20
+
+
+@pytest.mark.parametrize("path", ["new", "released"])
+def test_what_lies_above_the_models_band_goes_to_the_speaker_at_its_top(trained, path):
+    separator = fickle(trained("dcnet") if path == "new" else released.FOLDER / "format-1/dcnet.pt")
+    low = tone(300, 9, 44100)
+    high = (tone(3400, 9, 44100) + tone(9000, 9, 44100)) * tone(0.3, 9, 44100)
+    outputs = separator(0.1 * (low + high), 44100)
+    assert min(max(si_sdr(output, source) for output in outputs) for source in (low, high)) > 30
+
+
+def test_the_outputs_sum_to_a_full_band_input_however_it_is_cut(trained):
+    separator = Separator(trained("dcnet"))
+    wave = np.random.default_rng(0).normal(0, 0.1, 5 * 22050 + 7).astype("f")
+    whole = separator(wave, 22050)
+    np.testing.assert_allclose(whole.sum(0), wave, atol=1e-4)
+    blocks = separator.stream(np.split(wave, [0, 1, 900, 90000, 90001]), 22050)
+    np.testing.assert_allclose(np.concatenate(list(blocks)).T, whole, atol=2e-3)
+
+
+def test_noise_goes_to_no_speaker_even_above_the_models_band(trained):
+    speech = tone(300, 6, 16000)
+    noise = tone(3400, 6, 16000) + tone(6000, 6, 16000)
+    outputs = fickle(trained("dcnet"), passes_high=False)(0.1 * (speech + noise), 16000)
+    assert si_sdr(outputs.sum(0), speech) > 30
 
 
 def test_the_command(trained, speech, tmp_path, capsys):
@@ -48,14 +96,23 @@ def test_the_command(trained, speech, tmp_path, capsys):
         "a_s2.wav",
     ]
     masks, info = np.load(tmp_path / "out/a_masks.npy"), sf.info(tmp_path / "out/a_s2.wav")
-    assert (
-        set(np.unique(masks)) == {0, 1}
-        and masks.shape[1] == 5 * len(speech) // 2 // Separator(trained("dcnet"))._spectra.hop + 1
-    )
-    assert (info.frames, info.samplerate) == (
-        5 * len(speech),
-        16000,
-    ) and "hears up to 4000 Hz" in capsys.readouterr().err
+    spectra = Separator(trained("dcnet"))._spectra
+    assert set(np.unique(masks)) == {0, 1}
+    assert masks.shape == (2, 5 * len(speech) // 2 // spectra.hop + 1, spectra.n_fft // 2 + 1)
+    assert (info.frames, info.samplerate) == (5 * len(speech), 16000)
+
+
+def test_a_second_run_takes_no_output_as_input_and_replaces_only_its_own(trained, speech, tmp_path, capsys):
+    audio.write(tmp_path / "a.wav", speech, 16000)
+    command = f"separate {trained('dcnet')} {tmp_path} --out {tmp_path}/out".split()
+    main([*command, "--speakers", "3"])
+    main(command)
+    assert sorted(path.name for path in tmp_path.rglob("*.wav")) == ["a.wav", "a_s1.wav", "a_s2.wav"]
+
+    (tmp_path / "out/a.png").write_text("mine")
+    with pytest.raises(SystemExit, match="2"):
+        main([*command, "--picture"])
+    assert (tmp_path / "out/a.png").read_text() == "mine" and "--overwrite" in capsys.readouterr().err
 
 
 def test_ready_mixtures_of_three_with_unequal_lengths(corpus, tmp_path, capsys):
@@ -64,25 +121,57 @@ def test_ready_mixtures_of_three_with_unequal_lengths(corpus, tmp_path, capsys):
         for name, wave in zip(("mix", "s1", "s2", "s3"), (sum(sources), *sources), strict=True):
             (tmp_path / "data" / name).mkdir(parents=True, exist_ok=True)
             audio.write(tmp_path / f"data/{name}/{n}.wav", wave, 16000)
-    run = train(
-        "dcnet",
-        tmp_path / "data",
-        tmp_path / "run",
-        "--steps",
-        2,
-        "--loss",
-        "classic",
-        "--seconds",
-        9,
-        "--set",
-        "rnn=gru",
-    )
+    flags = "--steps 2 --loss classic --seconds 9 --set rnn=gru".split()
+    run = train("dcnet", tmp_path / "data", tmp_path / "run", *flags)
+    assert not checkpoint.load(run / "best.pt")["config"]["model"]["denoise"]
     main(f"evaluate {run}/best.pt --data {tmp_path}/data".split())
     scores = json.loads(capsys.readouterr().out)
     assert scores["mixtures"] == 6 and scores["ideal_binary_mask_si_sdri"] > max(5, scores["si_sdri"])
 
 
-def test_one_speaker_is_refused_with_the_count(corpus):
-    clips = mixtures.load(read_corpus(corpus), 8000).where(lambda u: u.speaker == "v1")
-    with pytest.raises(InputError, match="1 speakers cannot make mixtures of 2"):
-        mixtures.Mixtures(clips, mixtures.Spectra(), 2, 4, 1.0)
+def test_noisy_ready_mixtures_are_scored_and_train_gains(corpus, trained, tmp_path, capsys):
+    rng = np.random.default_rng(0)
+    for n in range(3):
+        first, second = (audio.read(corpus / f"v{k}/wavs/00{n}.wav")[0][:8000] / 2 for k in (1, 2))
+        noise = rng.normal(0, 0.03, 8000)
+        waves = dict(s1=first, s2=second, noise=noise, mix_clean=first + second, mix_both=first + second + noise)
+        for name, wave in waves.items():
+            (tmp_path / "data" / name).mkdir(parents=True, exist_ok=True)
+            audio.write(tmp_path / f"data/{name}/{n}.wav", wave, 16000)
+    evaluate(Separator(trained("dcnet")), tmp_path / "data")
+    assert "never trained on noise" not in capsys.readouterr().err
+    scores = evaluate(Separator(trained("dcnet")), tmp_path / "data/mix_both")
+    assert "never trained on noise" in capsys.readouterr().err
+    assert scores["mixtures"] == 3 and scores["ideal_binary_mask_si_sdri"] > 8
+
+    run = train("dcnet", tmp_path / "data/mix_both", tmp_path / "run", "--steps", 1)
+    assert checkpoint.load(run / "best.pt")["config"]["model"]["denoise"]
+
+
+def test_training_at_another_rate_in_noise_and_rooms(corpus, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("train_dcnet.VALID_BATCHES", 1)
+    (noise := tmp_path / "noise").mkdir()
+    audio.write(noise / "hiss.wav", np.random.default_rng(0).normal(0, 0.1, 30000), 44100)
+    run = train("dcnet", corpus, tmp_path / "run", "--steps", 1, "--rate", 16000, "--noise", noise, "--reverb", 0.5)
+    separator = Separator(run / "best.pt")
+    assert separator.rate == 16000 and sf.info(run / "samples/mixture_s1.wav").samplerate == 16000
+    loud, faint = (evaluate(separator, corpus, count=2, noise=noise, snr_db=db, reverb=1) for db in (-10, 40))
+    assert 15 < loud["ideal_binary_mask_si_sdri"] < faint["ideal_binary_mask_si_sdri"] - 10
+    assert "warning" not in capsys.readouterr().err
+
+    for flags, cause in ((["--rate", 8000, "--noise", noise], "features.rate was 16000"), ([], "data.noise was")):
+        with pytest.raises(SystemExit, match="2"):
+            train("dcnet", corpus, run, "--steps", 2, "--reverb", 0.5, *flags)
+        assert cause in capsys.readouterr().err
+
+
+def test_evaluate_warns_that_unnamed_recordings_may_be_one_voice(corpus, trained, tmp_path, capsys):
+    shutil.copytree(corpus / "v1/wavs", tmp_path / "mine")
+    evaluate(Separator(trained("dcnet")), tmp_path / "mine", count=1)
+    assert "mixed with itself" in capsys.readouterr().err
+
+
+def test_a_noise_level_without_noise_is_refused(corpus, trained, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(f"evaluate {trained('dcnet')} --data {corpus} --snr 5".split())
+    assert "give --noise" in capsys.readouterr().err
