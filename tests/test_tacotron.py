@@ -140,3 +140,12 @@ def test_the_masked_batch_norm_is_torchs_on_the_real_frames(momentum):
         x = 2 * torch.randn(2, 3, 7) + 1
         close(ours.train(training)(x, mask[:, None]).mT[mask], torchs.train(training)(x.mT[mask]))
         close(ours.state_dict(), torchs.state_dict())
+
+
+def test_the_batch_norms_can_be_replaced_by_torchs():
+    model = tiny_tts("window")
+    batch = tacotron.collate([([1, 2, 3], torch.randn(8, 16), 0)] * 2, 2)
+    expected, _ = model.losses(*batch)
+    model = torch.nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    assert isinstance(model.convs[0].norm, torch.nn.SyncBatchNorm)
+    close(model.losses(*batch)[0], expected, atol=1e-4, rtol=1e-4)

@@ -638,7 +638,7 @@ def corrected_guess(
 
     guess = noise_std / total_std * excess
     guess_error_std = residual_std / total_std  # so the correction's target has unit variance too
-    condition = 2 * smooth  # the unit range has a deviation of about a half
+    condition = 2 * smooth  # nearer to unit variance
     correction = denoiser(excess.mT, t, condition.mT, mask).mT
     return guess + guess_error_std * correction
 

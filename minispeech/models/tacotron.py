@@ -301,12 +301,15 @@ class ConvLayer(nn.Module):
     def __init__(self, n_in: int, n_out: int) -> None:
         super().__init__()
         self.conv = nn.Conv1d(n_in, n_out, kernel_size=5, padding=2, bias=False)
-        self.norm = MaskedBatchNorm(n_out)
+        self.norm: nn.BatchNorm1d = MaskedBatchNorm(n_out)
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         """(B, n_in, length) with its mask (B, length) -> (B, n_out, length)."""
         mask = mask[:, None]
-        return self.norm(self.conv(x * mask), mask)
+        x = self.conv(x * mask)
+        if isinstance(self.norm, MaskedBatchNorm):
+            return self.norm(x, mask)
+        return self.norm(x)  # a layer put in its place, such as SyncBatchNorm, takes no mask
 
 
 class Prenet(nn.Module):
