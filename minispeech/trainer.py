@@ -199,8 +199,8 @@ class Trainer:
         self.validation_due |= loop.validation_owed  # for a script that validates after its batches
 
     def autocast(self) -> contextlib.AbstractContextManager[None]:
-        """Wraps the forward pass, to run it in the chosen precision. Recurrent layers stay in float32."""
-        return autocast(self.device, self._plan.dtype)
+        """Runs the forward pass in the chosen precision. The model's recurrent layers stay in float32."""
+        return autocast(self.model, self.device, self._plan.dtype)
 
     def backward(self, loss: Tensor, *, optimizer: Optimizer | None = None) -> None:
         """Add the gradients of `loss`; with `optimizer`, only those of its parameters."""
@@ -253,7 +253,7 @@ class Trainer:
         """The items of all ranks, on all ranks."""
         return self._ranks.gather(items)
 
-    def mean(self, rows: Iterable[tuple[float, Mapping[str, Any]]]) -> dict[str, Any]:
+    def mean(self, rows: Iterable[tuple[float | Tensor, Mapping[str, Any]]]) -> dict[str, Any]:
         """Average (sample count, scores) rows over all ranks, weighted by count."""
         own = [(float(n), {name: torch.as_tensor(value).tolist() for name, value in row.items()}) for n, row in rows]
         return weighted_means(self.gather(own))

@@ -323,7 +323,7 @@ def test_a_run_without_a_good_update_or_a_best_checkpoint_fails(steps, tmp_path)
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_recurrences_stay_in_float32_and_onednn_stays_on(kind, precision, tmp_path):
     linear, rnn = nn.Linear(3, 4), kind(4, 4)
-    trainer = begin(tmp_path, linear, steps=1, precision=precision)
+    trainer = begin(tmp_path, nn.ModuleList([linear, rnn]), steps=1, precision=precision)
     with trainer.autocast():
         x = linear(ROWS[:, None])
         y, _ = rnn(x)
@@ -331,6 +331,7 @@ def test_recurrences_stay_in_float32_and_onednn_stays_on(kind, precision, tmp_pa
         assert torch.backends.mkldnn.enabled and x.dtype != torch.float32
     assert torch.equal(y, rnn(x.float())[0])
     close(packed.data, y[:, 0])
+    assert "forward" not in vars(rnn)
 
 
 def test_ranks_may_not_share_a_gpu(monkeypatch):

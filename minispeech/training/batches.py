@@ -40,7 +40,7 @@ def to_device(batch: Any, device: torch.device) -> Any:
             return batch.pin_memory().to(device, non_blocking=True)
         return batch.to(device)
     if isinstance(batch, PackedSequence):  # its batch sizes must stay on the CPU
-        return batch.to(device)
+        return batch.to(device=device)
     if isinstance(batch, tuple | list):
         parts = [to_device(part, device) for part in batch]
         return batch._make(parts) if hasattr(batch, "_make") else parts
@@ -189,7 +189,7 @@ class Feeder:
     def _read(self, loader: Any, epoch: int) -> Iterator[Any]:
         """A loader's batches, with its shuffling and its random transforms seeded."""
         for part in (*_samplers(loader), getattr(loader, "dataset", None)):
-            if hasattr(part, "set_epoch"):
+            if part is not None and hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)
         stream = self._ranks.rank if _is_one_ranks_share(loader) else 0  # ranks that share it must see one order
         self._reseed(LOADING, epoch, 0, stream)

@@ -1,43 +1,49 @@
-"""Mixed precision, with recurrent layers left in float32."""
+"""Mixed precision, with the model's recurrent layers left in float32.
+
+Autocast mishandles those on both kinds of device. cuDNN's run in fp16 even under bf16, where no loss scale guards their
+gradients from underflow. oneDNN's LSTM raises on a CPU that lacks the instructions for the lower precision.
+"""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-RECURRENCES = ("lstm", "gru", "rnn_tanh", "rnn_relu")  # the functions behind nn.LSTM, nn.GRU and nn.RNN
-
-
-def _widened(value: Any) -> Any:
-    if isinstance(value, tuple | list):
-        return type(value)(_widened(part) for part in value)
-    if isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16):
-        return value.float()
-    return value
-
-
-class _Float32Recurrences(TorchFunctionMode):
-    """Autocast mishandles whole-sequence recurrences on both kinds of device.
-
-    cuDNN's run in fp16 even under bf16, where no loss scale guards their gradients from underflow. oneDNN's LSTM raises
-    on a CPU that has no half-precision instructions.
-    """
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(function, "__name__", "") not in RECURRENCES:
-            return function(*args, **(kwargs or {}))
-        with torch.autocast(args[0].device.type, enabled=False):
-            return function(*_widened(args), **(kwargs or {}))
 
 
 @contextlib.contextmanager
-def autocast(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+def autocast(model: nn.Module, device: torch.device, dtype: torch.dtype) -> Iterator[None]:
     if dtype == torch.float32:
         yield
         return
-    with torch.autocast(device.type, dtype), _Float32Recurrences():
-        yield
+    recurrent = [layer for layer in model.modules() if _is_plain_recurrence(layer)]
+    for layer in recurrent:  # an attribute hides the class's method until it is deleted
+        layer.forward = functools.partial(_in_float32, layer.forward, device.type)
+    try:
+        with torch.autocast(device.type, dtype):
+            yield
+    finally:
+        for layer in recurrent:
+            del layer.forward
+
+
+def _is_plain_recurrence(layer: nn.Module) -> bool:
+    if not isinstance(layer, nn.RNNBase) or "forward" in vars(layer):
+        return False
+    return all(weight.dtype == torch.float32 for weight in layer.parameters())
+
+
+def _in_float32(forward: Callable[..., Any], device_type: str, /, *inputs: Any, **keywords: Any) -> Any:
+    with torch.autocast(device_type, enabled=False):
+        return forward(*_widened(inputs), **{name: _widened(value) for name, value in keywords.items()})
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, PackedSequence) or (isinstance(value, Tensor) and value.is_floating_point()):
+        return value.float()
+    return tuple(_widened(part) for part in value) if isinstance(value, tuple) else value
