@@ -7,6 +7,7 @@ out from its background, and a sound is speech if it holds a vowel or lies close
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
 FRAMES_PER_SECOND = 100  # every duration below is in these frames, of 10 ms
@@ -80,27 +81,33 @@ def _voicing(wave: np.ndarray, rate: int) -> tuple[np.ndarray, np.ndarray]:
     """
     hop = rate // FRAMES_PER_SECOND
     size = PITCH_WINDOW * hop
-    frames = sliding_window_view(np.pad(wave, (size - hop) // 2 + 1), size)[::hop][: len(wave) // hop]
-    window = np.hanning(size).astype(np.float32)
+    padded = torch.from_numpy(np.pad(wave, (size - hop) // 2 + 1)).float()
+    frames = padded.unfold(0, size, hop)[: len(wave) // hop]  # (frames, size), each centred on its 10 ms
+    window = torch.hann_window(size, periodic=False)
 
     # Only the bins below 4 kHz are transformed back, so lags are counted at 8 kHz whatever the rate.
     lag_rate = 8000
     n_lags = round(2 * size * lag_rate / rate)
     periods = slice(lag_rate // PITCH_RANGE_HZ[1], lag_rate // PITCH_RANGE_HZ[0])
-    hz = np.fft.rfftfreq(2 * size, 1 / rate)
+    hz = torch.fft.rfftfreq(2 * size, 1 / rate)
     band = (HARMONICS_HZ[0] <= hz) & (hz <= HARMONICS_HZ[1])
 
-    def autocorrelation(power: np.ndarray) -> np.ndarray:
-        lags = np.fft.irfft(power, n_lags)
+    def power_spectrum(windowed: torch.Tensor) -> torch.Tensor:
+        spectrum = torch.fft.rfft(windowed, 2 * size)
+        return spectrum.real.square() + spectrum.imag.square()
+
+    def autocorrelation(power: torch.Tensor) -> torch.Tensor:
+        lags = torch.fft.irfft(power, n_lags)
         return lags[..., periods] / (lags[..., :1] + 1e-20)
 
-    of_window = autocorrelation(np.abs(np.fft.rfft(window, 2 * size)) ** 2)
+    of_window = autocorrelation(power_spectrum(window))
     periodicity, share = [], []
-    for block in np.array_split(frames, len(frames) // 1000 + 1):  # in blocks, to bound the memory
-        power = np.abs(np.fft.rfft(block * window, 2 * size)) ** 2  # (frames, bins)
-        periodicity.append((autocorrelation(band * power) / of_window).max(1))
-        share.append((band * power).sum(1) / (power.sum(1) + 1e-20))
-    return np.concatenate(periodicity), np.concatenate(share)
+    for block in frames.split(1000):  # in blocks, to bound the memory
+        power = power_spectrum(block * window)  # (frames, bins)
+        in_band = band * power
+        periodicity.append((autocorrelation(in_band) / of_window).amax(1))
+        share.append(in_band.sum(1) / (power.sum(1) + 1e-20))
+    return torch.cat(periodicity).numpy(), torch.cat(share).numpy()
 
 
 def _held(mask: np.ndarray, level: np.ndarray, n_frames: int) -> np.ndarray:
