@@ -328,6 +328,7 @@ def test_test_audio_stays_in_the_test_split(tmp_path, files, expected):
     [
         (["dev-clean/a.wav", "test-clean/b.wav"], "test-clean: not taken for a test split"),
         (["a.wav", ("metadata.csv", "a|x"), ("test.csv", "a|x")], "hold nothing out of training"),
+        (["a.wav", ("wav.scp", "a a.wav"), ("test/wav.scp", "a a.wav")], "hold nothing out of training: .*wav.scp"),
         (["a1.wav", ("transcripts.txt", "a1 hello"), ("notes.txt", "nothing")], r"look like lists.*transcripts.txt$"),
         (["wav/a1.wav", ("etc/txt.done.data", '( a1 "Hello" )')], "look like lists.*txt.done.data"),
         (["a.wav", "metadata.xlsx"], "look like lists.*metadata.xlsx"),

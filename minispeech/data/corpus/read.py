@@ -74,34 +74,30 @@ def _each_once(corpus: Corpus) -> Corpus:
     copies = defaultdict(list)
     for u in utterances:
         copies[real(u.path), u.start_s, u.end_s, u.sources].append(u)
-    kept = set()
-    repeated = []
-    for group in copies.values():
-        if len(group) == 1:
-            kept.add(id(group[0]))
-            continue
-        furthest = max(HELD_OUT[u.split] for u in group)
-        held_out = [u for u in group if HELD_OUT[u.split] == furthest]
-        # A copy under a name of its own is meant, unless it is only a link to another.
-        direct = [u for u in held_out if _is_direct(u, corpus)]
-        first_by_name = {u.name: u for u in reversed(direct or held_out)}
-        kept.update(id(u) for u in first_by_name.values())
-        repeated.append(group[0].path)
-    unique = [u for u in utterances if id(u) in kept]
+    repeated = [group for group in copies.values() if len(group) > 1]
+    if not repeated:
+        return replace(corpus, utterances=utterances)
 
-    notes = []
-    if repeated:
-        notes.append(
-            f"{len(repeated)} recordings are met more than once, such as {repeated[0]}; "
-            f"{len(utterances) - len(unique)} copies are left out, and none is in two splits"
-        )
-    return replace(corpus, utterances=unique, notes=corpus.notes + notes)
+    spare = {id(u) for group in repeated for u in _spare_copies(group, corpus.root)}  # by identity: copies may be equal
+    note = (
+        f"{len(repeated)} recordings are met more than once, such as {repeated[0][0].path}; "
+        f"{len(spare)} copies are left out, and none is in two splits"
+    )
+    return replace(corpus, utterances=[u for u in utterances if id(u) not in spare], notes=[*corpus.notes, note])
 
 
-def _is_direct(utterance: Utterance, corpus: Corpus) -> bool:
-    """Whether no link lies between the corpus's root and the file."""
-    below_root = os.path.relpath(utterance.path, corpus.root)
-    return os.path.realpath(utterance.path) == os.path.join(os.path.realpath(corpus.root), below_root)
+def _spare_copies(copies: list[Utterance], root: Path) -> list[Utterance]:
+    """Those in a split nearer to training, those that only link to another, and those whose name is taken."""
+    furthest = max(HELD_OUT[u.split] for u in copies)
+    held_out = [u for u in copies if HELD_OUT[u.split] == furthest]
+    direct = [u for u in held_out if _is_direct(u.path, root)]
+    first_by_name = {u.name: u for u in reversed(direct or held_out)}
+    return [u for u in copies if first_by_name.get(u.name) is not u]
+
+
+def _is_direct(path: Path, root: Path) -> bool:
+    """Whether no link lies between the root and the file."""
+    return os.path.realpath(path) == os.path.join(os.path.realpath(root), os.path.relpath(path, root))
 
 
 def _with_folder_names(corpus: Corpus) -> Corpus:
@@ -133,7 +129,7 @@ def _unread_notes(corpus: Corpus) -> list[str]:
     if maybe:
         stems = {nfc(u.path.stem) for u in corpus.utterances}
         lists += [path for path in maybe if _names_recordings(path, stems)]
-    tests = [path for path in lists if split_of(path.stem) == "test"]
+    tests = [path for path in lists if split_of(path.parent.name if path.suffix == ".scp" else path.stem) == "test"]
 
     notes = {
         "links that lead nowhere": broken,

@@ -59,7 +59,9 @@ def _known_layout(folder: Path, named: dict[str, Path], root: Path) -> Corpus | 
     """The layouts that are told by the names of a folder's entries."""
     scp = named.get("mix.scp") or named.get("wav.scp")
     if scp:
-        return read_kaldi(scp, root)
+        corpus = read_kaldi(scp, root)
+        corpus.unread += sorted(folder.glob(f"*/{scp.name}"))  # the splits of this one, perhaps
+        return corpus
 
     mixtures = [named[name] for name in MIXTURE_FOLDERS if name in named]
     if mixtures and source_folders(named):
