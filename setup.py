@@ -18,7 +18,7 @@ setup(
     license="MIT",
     python_requires=">=3.10",
     packages=find_packages(include=["minispeech*"]),
-    package_data={"minispeech": ["py.typed"]},
+    package_data={"minispeech": ["py.typed", "weights/*"]},
     py_modules=[f"train_{task}" for task in TASKS],
     install_requires=["torch>=2.6", "numpy>=1.24", "tqdm", "soundfile>=0.13"],
     extras_require=EXTRAS | {"test": CHECKS + [package for extra in EXTRAS.values() for package in extra]},

@@ -15,6 +15,8 @@ from .errors import InputError
 
 __all__ = ["MELS", "MelSettings", "griffin_lim", "istft", "log_mel", "mel_filters", "pitch", "stft"]
 
+HIFIGAN_POWER = 1e-9
+
 
 @dataclass(frozen=True)
 class MelSettings:
@@ -118,7 +120,11 @@ def log_mel(wave: Tensor | np.ndarray, settings: MelSettings, center: bool = Tru
     if wave.shape[-1] < settings.n_fft:
         return wave.new_zeros(*wave.shape[:-1], 0, settings.n_mels)
     squared = power(stft(wave, settings.n_fft, settings.hop, settings.window, center=False))
-    magnitude = (squared + 1e-9 if settings.hifigan else squared).sqrt()
+    if settings.hifigan:
+        squared = squared + HIFIGAN_POWER
+    elif squared.requires_grad:  # the root's slope is infinite at 0, which would make the gradient NaN
+        squared = squared.clamp(min=torch.finfo(squared.dtype).tiny)
+    magnitude = squared.sqrt()
     mels = magnitude @ mel_filters(settings, wave.device)
     logs = mels.clamp(min=settings.floor).log()
     return logs if settings.log_base == math.e else logs / math.log(settings.log_base)

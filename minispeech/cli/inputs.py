@@ -17,11 +17,16 @@ from .outputs import Outputs
 Output = Callable[[str], Path]  # from an ending, such as ".wav", to the path of that output
 
 
-def gather(paths: Sequence[Path], outputs: Outputs | None = None) -> tuple[list[Utterance], int]:
+def gather(
+    paths: Sequence[Path], outputs: Outputs | None = None, other_endings: Sequence[str] = ()
+) -> tuple[list[Utterance], int]:
     """The utterances of files, folders and lists, with names that differ even in case; and how many are missing."""
     utterances = []
     problems = []
     for path in paths:
+        if path.suffix.lower() in other_endings:  # a file that is not audio, but that this command reads
+            utterances.append(Utterance(path.stem, path))
+            continue
         try:
             corpus = read_corpus(path)
         except (InputError, OSError) as error:
@@ -65,12 +70,13 @@ def for_each(
     work: Callable[[Utterance, Output], None],
     out: Path = Path(),
     outputs: Outputs | None = None,
+    other_endings: Sequence[str] = (),
 ) -> None:
     """Call `work(utterance, output)`, where `output(ending)` claims a path under `out`.
 
     A bad file is reported, the rest are done, and the command then exits 2. A command that writes gives `outputs`.
     """
-    utterances, failures = gather(paths, outputs)
+    utterances, failures = gather(paths, outputs, other_endings)
     guard = outputs or Outputs(argparse.Namespace(command="minispeech"))
     guard.protect([*paths, *(utterance.path for utterance in utterances)])
 

@@ -19,3 +19,6 @@ OUT: Option = dict(type=Path, required=True, metavar="DIR", help="the folder for
 DEVICE: Option = dict(type=_device, default="cpu", help="cpu, cuda, cuda:N, mps or auto (default: cpu)")
 SEED: Option = dict(type=flags.number(int, 0, 2**32), default=0, help="for all that is random (default: 0)")
 OVERWRITE: Option = dict(action="store_true", help="also replace files that minispeech did not write (default: off)")
+VOCODER: Option = dict(
+    metavar="CHECKPOINT", help="of train_vocoder.py, or griffin-lim (default: the shipped one where it fits the mels)"
+)
