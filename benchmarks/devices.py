@@ -49,6 +49,10 @@ MODELS = {  # the small presets, in small batches
         "train_tts --model diffspeech --batch-frames 300 --diffusion-share 0.5", (SYNTHESIZE, EVALUATE_VOICE)
     ),
     "kws": Model("train_kws --keywords minami --batch-size 2 --valid-batches 1", ("spot {best} {wav}", EVALUATE)),
+    "vocoder": Model("train_vocoder --batch-size 2", ("vocode {best} {wav} --out {out}", EVALUATE_VOICE)),
+    "vc": Model(
+        "train_vc --units {cpc} --batch-size 2", ("convert {best} {wav} --speaker v2 --out {out}", EVALUATE_VOICE)
+    ),
 }
 TOLERANCES = {"fp32": 0.02, "bf16": 0.1, "fp16": 0.1}  # relative; cuDNN's fp32 convolutions round to TF32
 COMPARED_STEPS = 4

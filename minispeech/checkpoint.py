@@ -21,7 +21,7 @@ from .training.logs import finite as finite
 from .training.logs import read_log as read_log
 from .training.wrappers import unwrapped
 
-__all__ = ["FORMAT", "CheckpointError", "load", "transfer"]
+__all__ = ["FORMAT", "CheckpointError", "build_model", "load", "transfer"]
 
 FORMAT = 1
 KEYS = dict(format=int, task=str, step=int, config=dict, model=dict)  # what every checkpoint has

@@ -1,5 +1,6 @@
 import importlib
 import os
+import shlex
 import sys
 from pathlib import Path
 
@@ -20,6 +21,12 @@ TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 
 # For each model: its script, and flags that make it tiny.
 TINY = {
+    "vc": (
+        "train_vc",
+        f"--units {shlex.quote(str(ROOT / 'tests/checkpoints/format-1/cpc.pt'))} --batch-size 2 --crop-frames 32 "
+        "--set width=8 content_layers=1 voice_layers=1",
+    ),
+    "vocoder": ("train_vocoder", "--batch-size 2 --crop-frames 12 --set width=8 layers=1 pitch_width=8 pitch_layers=1"),
     "cpc": ("train_cpc", "--set channels=16 n_codes=16 z_dim=8 c_dim=8 layers=1 --batch-crops 2 --crop-frames 48"),
     "dcnet": (
         "train_dcnet",
@@ -44,7 +51,9 @@ TINY = {
 
 def train(model, data, out, *extra):
     script, flags = TINY[model]
-    importlib.import_module(script).main([*flags.split(), "--data", str(data), "--out", str(out), *map(str, extra)])
+    importlib.import_module(script).main(
+        [*shlex.split(flags), "--data", str(data), "--out", str(out), *map(str, extra)]
+    )
     return Path(out)
 
 

@@ -12,7 +12,7 @@ from minispeech.models import dfsmn, diffspeech, tacotron
 close = torch.testing.assert_close
 
 
-@pytest.mark.parametrize("name", ["cpc", "dcnet", "dfsmn", "tacotron", "diffspeech"])
+@pytest.mark.parametrize("name", ["cpc", "dcnet", "dfsmn", "tacotron", "diffspeech", "vocoder", "vc"])
 def test_a_model_file_runs_its_example_alone(name, tmp_path):
     shutil.copy(ROOT / f"minispeech/models/{name}.py", tmp_path)
     code = f"import sys; sys.modules['minispeech'] = None; import doctest, {name}; print(*doctest.testmod({name}))"

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils import parametrizations, prune
 
-from minispeech.models import cpc, dcnet, dfsmn, diffspeech, tacotron
+from minispeech.models import cpc, dcnet, dfsmn, diffspeech, tacotron, vc, vocoder
 
 close = torch.testing.assert_close
 
@@ -95,7 +95,30 @@ def whitened_by_gains(embeddings, gains, sources):  # kmeans_loss stops some gra
     return dcnet.whitened_loss(embeddings, sources.abs().argmax(1), gains)
 
 
+def vocoder_row():
+    def build():
+        sizes = dict(width=4, layers=1, pitch_width=4, pitch_layers=1)
+        return vocoder.SourceFilter(4000, n_fft=128, window=128, hop=32, n_mels=8, high_hz=2000, **sizes)
+
+    def loss(model, dtype):
+        wave = torch.randn(2, 8 * 32, dtype=dtype)
+        return sum(model.losses(model.mel_magnitudes(wave).log(), wave, 100 + torch.rand(2, 9, dtype=dtype)).values())
+
+    return Row(build, loss)
+
+
+def vc_row():
+    def loss(model, dtype):
+        units, f0_hz = torch.randn(2, 4, 3, dtype=dtype), 100 + torch.rand(2, 5, dtype=dtype)
+        mels = model(units, torch.linspace(0, 3, 5, dtype=dtype), f0_hz, torch.tensor([0, 1]))
+        return model.loss(mels, torch.randn(2, 5, 6, dtype=dtype))
+
+    return Row(lambda: vc.Decoder(2, unit_dim=3, n_mels=6, width=4, content_layers=1, voice_layers=1), loss)
+
+
 ROWS = {
+    "vocoder": vocoder_row(),
+    "vc": vc_row(),
     "dcnet paper": dcnet_row(deep_clustering),
     "dcnet small": dcnet_row(whitened_by_gains, residual=True, layers=1, pitches=3, pitch_channels=2, denoise=True),
     "cpc paper": cpc_row(n_negatives=3),

@@ -19,7 +19,7 @@ LAYERS = [
     "__init__ checkpoint errors training",
     "audio endpoints features text metrics models optim pictures",
     "data",
-    "trainer upstream encode separate synthesize spot export plot",
+    "trainer upstream encode separate synthesize vocode convert spot export plot",
     "arguments recipes machine flags script cli __main__",
 ]
 

@@ -6,11 +6,13 @@ scores, and `EVALUATE_FLAGS`, the flags that this reads.
 
 from types import ModuleType
 
-from . import encode, separate, spot, synthesize
+from . import convert, encode, separate, spot, synthesize, vocode
 
 TASKS: dict[str, ModuleType] = {
     "cpc": encode,
     "dcnet": separate,
     "tts": synthesize,
     "kws": spot,
+    "vocoder": vocode,
+    "vc": convert,
 }
