@@ -394,7 +394,7 @@ class Trainer:
         loop.unsaved = self.steps_done > 0
 
         every = self._plan.validate_every
-        interval_ended = stepped and self.steps_done % every == 0 if every else ends_epoch
+        interval_ended = (stepped and self.steps_done % every == 0) if every else ends_epoch
         due = interval_ended or self._budget.finished or loop.validation_owed
         loop.validation_owed = due and unseen
         self.validation_due = due and not unseen

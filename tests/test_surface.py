@@ -1,4 +1,5 @@
 import ast
+import importlib.util
 import re
 
 import pytest
@@ -58,3 +59,36 @@ def test_imports_run_one_way():
             if isinstance(node, ast.ImportFrom) and node.level == len(parts):
                 for name in [node.module] if node.module else [alias.name for alias in node.names]:
                     assert layer[name.split(".")[0]] <= layer[parts[0]], f"{path.name} imports {name}"
+
+
+def used_names(source):
+    """Each (module, name) of the package that `source` imports, or reaches through a module with a dot."""
+    tree, modules = ast.parse(source), {}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            assert not any(alias.name.startswith("minispeech") for alias in node.names), "use `from ... import`"
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("minispeech"):
+            parent = importlib.import_module(node.module)
+            for alias in node.names:
+                if hasattr(parent, "__path__") and importlib.util.find_spec(f"{node.module}.{alias.name}"):
+                    modules[alias.asname or alias.name] = importlib.import_module(f"{node.module}.{alias.name}")
+                else:
+                    yield parent, alias.name
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name) and node.value.id in modules:
+            yield modules[node.value.id], node.attr
+
+
+def private_names(source):
+    used = used_names(source)
+    return sorted({f"{module.__name__}.{name}" for module, name in used if name not in getattr(module, "__all__", ())})
+
+
+@pytest.mark.parametrize("script", sorted(ROOT.glob("train_*.py")), ids=lambda path: path.stem)
+def test_a_script_uses_only_public_names(script):
+    assert private_names(script.read_text("utf-8")) == []
+
+
+def test_private_names_are_noticed():
+    source = "from minispeech import flags\nfrom minispeech.optim import SOAP\nflags.parse, flags.MAX_WORKERS"
+    assert private_names(source) == ["minispeech.flags.MAX_WORKERS", "minispeech.optim.SOAP"]

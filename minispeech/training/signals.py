@@ -1,6 +1,7 @@
 """Ctrl-C and SIGTERM, turned into a request to stop where the run can be saved."""
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -21,12 +22,15 @@ class StopRequest:
     def listening(self, on_signal: Callable[[], None], alone: bool) -> Iterator[None]:
         """`alone` is False under torchrun, which repeats the terminal's Ctrl-C."""
 
+        listener = os.getpid()
+
         def handle(number: int, frame: object) -> None:
             if self.number == number == signal.SIGINT and alone:
                 self.urgent = True
                 raise KeyboardInterrupt
             self.number = number
-            on_signal()
+            if os.getpid() == listener:  # a DataLoader's forked workers inherit this handler
+                on_signal()
 
         earlier = {}
         if threading.current_thread() is threading.main_thread():
