@@ -14,6 +14,7 @@ import shlex
 import statistics
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
@@ -24,6 +25,7 @@ from torch.overrides import TorchFunctionMode
 from minispeech import arguments, checkpoint
 from minispeech.data import demo
 from minispeech.training import update
+from minispeech.training.batches import Feeder
 from minispeech.training.logs import read_log
 
 
@@ -99,7 +101,15 @@ def run(command: str, places: dict[str, Path]) -> None:
 def train(model: Model, places: dict[str, Path], device: str, precision: str, steps: int) -> list[dict[str, Any]]:
     """Train or resume, and give a row of the log for each step."""
     flags = f"--device {device} --precision {precision} --steps {steps} --workers 0 --log-every 1 --keep 0"
-    with mock.patch.object(update, "MAX_LOSS_SCALE", FP16_LOSS_SCALE):
+    validation = Feeder.validation
+
+    def one_batch(feeder: Feeder, source: Any, at_most: int | None) -> Iterator[Any]:  # more would only take time
+        return validation(feeder, source, at_most=1)
+
+    with (
+        mock.patch.object(update, "MAX_LOSS_SCALE", FP16_LOSS_SCALE),
+        mock.patch.object(Feeder, "validation", one_batch),
+    ):
         run(f"{model.train} {flags} --data {{data}} --out {{run}}", places)
     return [row for row in read_log(places["run"]) if row["split"] == "train"]
 

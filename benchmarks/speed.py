@@ -24,7 +24,6 @@ import torch
 from benchmarks import plain, steps
 from benchmarks.steps import seconds
 from minispeech import audio, flags, machine
-from minispeech.checkpoint import read_log
 from minispeech.data import cache, demo
 from minispeech.data.corpus import read_corpus
 from minispeech.encode import UnitEncoder
@@ -34,6 +33,7 @@ from minispeech.optim import SOAP
 from minispeech.separate import Separator
 from minispeech.spot import Detector
 from minispeech.synthesize import Synthesizer
+from minispeech.training.logs import read_log
 
 SCRIPTS = dict(cpc="cpc", dcnet="dcnet", tacotron="tts", diffspeech="tts --model diffspeech", dfsmn="kws")
 Measure = dict[str, Any]

@@ -15,10 +15,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .training.files import lock as lock
-from .training.files import say as say
-from .training.logs import finite as finite
-from .training.logs import read_log as read_log
 from .training.wrappers import unwrapped
 
 __all__ = ["FORMAT", "CheckpointError", "build_model", "load", "transfer"]

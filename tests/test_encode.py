@@ -7,10 +7,10 @@ from conftest import train
 
 from minispeech import audio
 from minispeech.__main__ import main
-from minispeech.checkpoint import read_log
 from minispeech.data import crops
 from minispeech.data.corpus import read_corpus
 from minispeech.encode import UnitEncoder, merge_runs
+from minispeech.training.logs import read_log
 
 
 @pytest.mark.parametrize("samples", [159_839, 159_999, 160_000, 160_160, 330_001])

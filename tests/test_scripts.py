@@ -18,6 +18,7 @@ from conftest import ROOT, TINY, TORCHRUN, same_weights, train
 from minispeech import audio, checkpoint
 from minispeech.__main__ import main
 from minispeech.trainer import Trainer
+from minispeech.training.logs import finite
 
 EVERY_MODEL = pytest.mark.parametrize("model", TINY)
 READERS = pytest.mark.parametrize("model, command", [("cpc", "encode"), ("dcnet", "separate"), ("kws", "spot")])
@@ -49,7 +50,7 @@ def test_the_run_folder_and_exact_resume(model, trained, corpus, tmp_path, monke
     assert any((tmp_path / "samples").glob("*.png")) and "-m minispeech" in capsys.readouterr().err
     assert {"format", "task", "step", "config", "model"} < torch.load(tmp_path / "best.pt", weights_only=True).keys()
     train(model, corpus, tmp_path, "--validate-only")
-    assert json.loads(capsys.readouterr().out) == checkpoint.finite(checkpoint.load(tmp_path / "last.pt")["scores"])
+    assert json.loads(capsys.readouterr().out) == finite(checkpoint.load(tmp_path / "last.pt")["scores"])
 
 
 @EVERY_MODEL

@@ -18,6 +18,7 @@ from minispeech.data.corpus import read_corpus
 from minispeech.errors import InputError
 from minispeech.features import MELS
 from minispeech.synthesize import Synthesizer, _Spoken
+from minispeech.training.logs import read_log
 
 BOTH = pytest.mark.parametrize("model", ["tacotron", "diffspeech"])
 
@@ -262,7 +263,7 @@ def test_the_second_stage_has_its_own_rate_and_decay_across_a_resume(corpus, tmp
     expected = [0.001] * 4 + [0.0005] + [0.008, 0.008, 0.004, 0.004, 0.002]
     for resume in ([], ["--resume", tmp_path / "step-00000007.pt"]):
         train("diffspeech", corpus, tmp_path, *options.split(), *resume)
-        assert [row["lr"] for row in checkpoint.read_log(tmp_path) if "lr" in row] == pytest.approx(expected)
+        assert [row["lr"] for row in read_log(tmp_path) if "lr" in row] == pytest.approx(expected)
 
 
 def test_a_run_shows_what_trimming_kept(trained):

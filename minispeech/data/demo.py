@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from .. import audio
-from ..checkpoint import lock
 from ..features import istft, stft
+from ..training.files import lock
 
 RATE = 16000
 HOP = 80

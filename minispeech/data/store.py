@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..audio import replacing
-from ..checkpoint import lock
 from ..errors import InputError
+from ..training.files import lock
 
 SAMPLED_BLOCKS = 256  # a file of up to 64 MB is checked whole, and a larger one at so many places
 BLOCK_BYTES = 2**18
