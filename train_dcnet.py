@@ -13,7 +13,7 @@ from minispeech.data.mixtures import MixtureBatch, Mixtures
 from minispeech.data.spectra import Spectra
 from minispeech.errors import clean_exit
 from minispeech.metrics import si_sdr_improvement
-from minispeech.models.dcnet import PRESETS, DCNet, classic_loss, kmeans_loss
+from minispeech.models.dcnet import PRESETS, DCNet, Heads, classic_loss, kmeans_loss, solo_loss
 from minispeech.script import Run
 from minispeech.separate import WindowSeparator
 from minispeech.trainer import Trainer
@@ -50,6 +50,7 @@ SPECTRA = {
     "small": Spectra(n_fft=384, hop=192, normalise=True, knee_hz=1200, shifts=2),
     "paper": Spectra(),
 }
+SOLO_WEIGHT = 0.2
 VALID_BATCHES = 8  # of fresh mixtures; ready ones are all used
 VALID_BATCH_SIZE = 8
 VALID_SECONDS = 4.0
@@ -114,11 +115,16 @@ def prepare(args: argparse.Namespace, run: Run, spectra: Spectra) -> tuple[Mixtu
     return train_set, valid_set
 
 
-def criterion(embeddings: Tensor, gains: Tensor | None, batch: MixtureBatch, config: dict[str, Any]) -> Tensor:
+def criterion(name: str, heads: Heads, batch: MixtureBatch) -> Tensor:
     """The paper's affinity loss, or the error of the masks that k-means makes of the embeddings."""
-    if config["loss"] == "classic":
-        return classic_loss(embeddings, batch.mixture, batch.sources, gains=gains)
-    return kmeans_loss(embeddings, batch.mixture, batch.sources, gains=gains, merge=config["turns"] > 0)
+    if name == "classic":
+        loss = classic_loss(heads.embeddings, batch.mixture, batch.sources, gains=heads.gains)
+    else:
+        skip_solos = heads.solo_logits is not None  # finding those is then the solo layer's job
+        loss = kmeans_loss(heads.embeddings, batch.mixture, batch.sources, gains=heads.gains, skip_solos=skip_solos)
+    if heads.solo_logits is not None:
+        loss = loss + SOLO_WEIGHT * solo_loss(heads.solo_logits, batch.sources)
+    return loss
 
 
 def validate(trainer: Trainer, model: DCNet, valid_set: Mixtures, config: dict[str, Any]) -> dict[str, Any]:
@@ -126,10 +132,10 @@ def validate(trainer: Trainer, model: DCNet, valid_set: Mixtures, config: dict[s
     separate = WindowSeparator(model, config)
     rows: list[tuple[float, dict[str, Any]]] = []
     for batch in trainer.held_out(valid_set):
-        embeddings, gains = model(batch.features, batch.lengths, return_gains=True)
-        loss = criterion(embeddings, gains, batch, config)
+        heads = model(batch.features, batch.lengths, all_heads=True)
+        loss = criterion(config["loss"], heads, batch)
         for waves in batch.waves:  # (1 + K, samples): a mixture, then its sources
-            outputs, _ = separate(waves[0])
+            outputs = separate(waves[0]).outputs
             mixture = waves[0].cpu().numpy()
             sources = waves[1:].cpu().numpy()
             rows.append((1, dict(loss=loss, si_sdri=si_sdr_improvement(outputs, sources, mixture))))
@@ -155,10 +161,14 @@ def main(argv: list[str] | None = None) -> None:
     spectra = Spectra(**run.inherit("features", asdict(fresh_spectra)))
     train_set, valid_set = prepare(args, run, spectra)
 
-    # Model: it gets gains that remove noise if the mixtures hold any. A run that is under way keeps the layers it has.
+    # Model: with a head for noise if the mixtures hold any, and one for solos if they have turns. A resumed run keeps
+    # the layers that it has.
     denoise = run.inherit("model.denoise", False) or (train_set.is_noisy() and not run.resuming)
+    find_solos = run.inherit("model.find_solos", False) or (train_set.turns > 0 and not run.resuming)
     widths = spectra.band_widths
-    sizes = run.sizes(DCNet, PRESETS, n_bins=len(widths), band_widths=widths, rate=rate, denoise=denoise)
+    sizes = run.sizes(
+        DCNet, PRESETS, n_bins=len(widths), band_widths=widths, rate=rate, denoise=denoise, find_solos=find_solos
+    )
     model = DCNet(**sizes)
     model.mean[:], model.std[:] = train_set.statistics()
     run.compile([model])
@@ -168,16 +178,10 @@ def main(argv: list[str] | None = None) -> None:
         train=train_set.clips.fingerprint(),
         valid=valid_set.clips.fingerprint(),
         noise=train_set.noise.fingerprint() if train_set.noise else None,
-        reverb=args.reverb,
-    )
-    config = dict(
-        model=sizes,
-        features=asdict(spectra),
-        n_speakers=train_set.n_speakers,
-        loss=args.loss,
+        reverb=train_set.reverb,
         turns=train_set.turns,
-        data=data,
     )
+    config = dict(model=sizes, features=asdict(spectra), n_speakers=train_set.n_speakers, loss=args.loss, data=data)
     trainer = run.trainer(model, run.optimizer(model), run.schedule(), config=config)
 
     # A short validation comes first, so that a mistake in it shows at once.
@@ -186,12 +190,12 @@ def main(argv: list[str] | None = None) -> None:
 
     for _epoch in trainer.epochs():
         for batch in trainer.batches(train_set):
-            # Forward: log magnitudes (B, T, F) -> a unit vector for each bin (B, T·F, D), and gains (B, T, F) or None.
+            # Forward: log magnitudes (B, T, F) -> a unit vector for each bin (B, T·F, D), and the variants' heads.
             with trainer.autocast():
-                embeddings, gains = model(batch.features, batch.lengths, return_gains=True)
+                heads = model(batch.features, batch.lengths, all_heads=True)
 
             # Loss: bins should lie together if they have the same loudest speaker, of the sources (B, K, T, F).
-            loss = criterion(embeddings, gains, batch, config)
+            loss = criterion(args.loss, heads, batch)
 
             # Backward, and the update.
             trainer.backward(loss)

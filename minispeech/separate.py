@@ -22,10 +22,10 @@ from .data.spectra import Spectra
 from .errors import InputError, warn
 from .features import power
 from .metrics import si_sdr_improvement
-from .models.dcnet import DCNet, bin_weights, cluster, loudest
+from .models.dcnet import DCNet, Heads, bin_weights, cluster, loudest
 from .pictures import save_picture
 
-__all__ = ["Separator", "WindowSeparator", "evaluate"]
+__all__ = ["Separator", "Window", "WindowSeparator", "evaluate"]
 
 WINDOW_S = 4.1
 OVERLAP_S = 0.75
@@ -33,14 +33,25 @@ ANCHOR_S = 1.0
 RIVAL_WEIGHT = 0.5  # how much the other speakers in a piece count against it as an anchor
 MAX_SPEAKERS = 6  # every order of the outputs is tried in each window
 CARRIED_SHARE = 0.25  # the top part of the heard band, whose masks serve for all that lies above it
+SOLO_SMOOTHING_S = 0.75
+SOLO_RANGE = (0.2, 0.5)  # of its probability: a frame begins to go to one speaker whole, and wholly does
+SWITCH_COST_S = 1.0  # of speech that is clearly another's, which it takes to hand a solo over to them
 TEST_MIXTURE_S = 4.0
 DEFAULT_SNR_DB = 10.0
+
+
+class Window(NamedTuple):
+    """What `WindowSeparator` gives. The speakers come in no particular order."""
+
+    outputs: np.ndarray  # (K, samples)
+    masks: np.ndarray  # (K, T, bins), of the first pass
+    solo: np.ndarray | None  # (T,): the probability that one person talks alone there, if the model can tell
 
 
 class WindowSeparator:
     """Separates a few seconds at the model's rate, all at once. Training's validation and `Separator` both use it.
 
-    `config` is a checkpoint's. The outputs come in no particular order.
+    `config` is a checkpoint's.
     """
 
     def __init__(
@@ -49,14 +60,14 @@ class WindowSeparator:
         self._model = model
         self._spectra = Spectra(**config["features"])
         self._loss = config["loss"]
-        self._merge = bool(config.get("turns"))  # only a model that has heard lone voices can tell one from two
         self._speakers = speakers or config["n_speakers"]
         self._hard = hard
         self._seed = seed
 
-    def __call__(self, wave: Tensor) -> tuple[np.ndarray, np.ndarray]:
-        """(samples,) -> the outputs (K, samples), and the masks (K, T, bins) of the first pass."""
-        masks, _ = self._masks(wave)
+    def __call__(self, wave: Tensor) -> Window:
+        """Separate (samples,), which lie on the model's device."""
+        masks, heads = self._masks(wave)
+        solo = None if heads.solo_logits is None else heads.solo_logits[0].sigmoid().cpu().numpy()
         total = self._spectra.apply_masks(masks, wave).cpu().numpy()
 
         # Frames that lie elsewhere make other mistakes, so the mean of several passes is better than one.
@@ -67,23 +78,24 @@ class WindowSeparator:
             shifted_masks, _ = self._masks(shifted)
             outputs = self._spectra.apply_masks(shifted_masks, shifted)[:, shift:].cpu().numpy()
             total += outputs[_matching_order(total, outputs)]
-        return total / n_passes, masks.cpu().numpy()
+        return Window(total / n_passes, masks.cpu().numpy(), solo)
 
     @torch.no_grad()
-    def _masks(self, wave: Tensor) -> tuple[Tensor, Tensor]:
-        """(samples,) -> masks (K, T, bins), and the embeddings (T·F, D) that gave them."""
+    def _masks(self, wave: Tensor) -> tuple[Tensor, Heads]:
+        """(samples,) -> masks (K, T, bins), and the predictions that gave them, as a batch of one."""
         spectrum = self._spectra.stft(wave)[None]  # (1, T, bins)
-        embeddings, gains = self._model(self._spectra.features(spectrum), return_gains=True)
-        weights = bin_weights(self._spectra.pool(spectrum), self._loss, gains)[0]  # (T, F)
-        masks = cluster(embeddings[0], weights.flatten(), self._speakers, self._hard, self._seed, merge=self._merge)
+        heads = self._model(self._spectra.features(spectrum), all_heads=True)
+        weights = bin_weights(self._spectra.pool(spectrum), self._loss, heads.gains)[0]  # (T, F)
+        masks = cluster(heads.embeddings[0], weights.flatten(), self._speakers, self._hard, self._seed)
         masks = masks.unflatten(1, weights.shape)  # (K, T, F)
-        if gains is not None:
-            masks = masks * (gains.round() if self._hard else gains)
-        return self._spectra.spread(masks), embeddings[0]
+        if heads.gains is not None:
+            masks = masks * (heads.gains.round() if self._hard else heads.gains)
+        return self._spectra.spread(masks), heads
 
     def picture(self, path: str | Path, wave: Tensor) -> None:
         """Draw the spectrogram of (samples,), its masks, and the embeddings' principal components as colours."""
-        masks, embeddings = self._masks(wave)
+        masks, heads = self._masks(wave)
+        embeddings = heads.embeddings[0]
         magnitude = self._spectra.stft(wave).abs()
         decades = torch.log10(magnitude / (magnitude.max() + 1e-20) + 1e-3)
         shade = (1 + decades / 3).clamp(0, 1)  # 60 dB from black to white
@@ -127,6 +139,24 @@ class _Anchors:
             self.merits[better] = merits[better]
 
 
+def _solo_owners(evidence: np.ndarray, switch_costs: np.ndarray, first: int | None) -> np.ndarray:
+    """The speaker of each frame (T,) that collects the most `evidence` (T, K), less what each change costs (T,).
+
+    This is the Viterbi algorithm. `first` is who was talking before, if anyone.
+    """
+    speakers = np.arange(evidence.shape[1])
+    scores = np.zeros(len(speakers)) if first is None else np.where(speakers == first, 0, -np.inf)
+    came_from = np.zeros(evidence.shape, int)
+    for frame, cost in enumerate(switch_costs):
+        switched = scores.max() - cost
+        came_from[frame] = np.where(scores >= switched, speakers, scores.argmax())
+        scores = np.maximum(scores, switched) + evidence[frame]
+    owners = [scores.argmax()]
+    for sources in came_from[:0:-1]:
+        owners.append(sources[owners[-1]])
+    return np.array(owners[::-1])
+
+
 class _Chunk(NamedTuple):
     """A finished stretch of a recording, at the model's rate."""
 
@@ -156,6 +186,7 @@ class Separator:
             self.speakers: int = speakers or config["n_speakers"]
             self._window = WindowSeparator(model, config, speakers=self.speakers, hard=hard, seed=seed)
         self._device = device
+        self._hard = hard
         self._denoises = model.gain is not None
         self.rate = self._spectra.rate
 
@@ -219,20 +250,33 @@ class Separator:
         fade = np.linspace(0, 1, overlap, dtype=np.float32)
         anchors = _Anchors(self.speakers, anchor, hop)
         previous: _Chunk | None = None  # the end of the last window, which this one overlaps
+        owner = None  # of the solo, or of most of the speech, where this window starts
 
         for window, is_last in audio.windows(waves, size, step):
+            # Separate, and put the speakers in the order that they had.
             lead = np.zeros(0, np.float32) if previous is None else anchors.mixtures.ravel()
-            outputs, masks = self._window(torch.from_numpy(np.concatenate([lead, window])).to(self._device))
+            outputs, masks, solo = self._window(torch.from_numpy(np.concatenate([lead, window])).to(self._device))
             if previous is not None:
                 known = np.concatenate([*anchors.outputs, previous.outputs], 1)
                 order = _matching_order(known, outputs[:, : known.shape[1]])
                 outputs = outputs[order, len(lead) :]
                 masks = masks[order, len(lead) // hop :]
-            shares = self._upper_shares(window, masks, top_hz)
+
+            # Where one person talks alone, they get it all.
+            energy = power(self._spectra.stft(torch.from_numpy(window))).numpy() + 1e-20  # (T, bins)
+            if solo is not None:
+                wholeness, owners = self._find_solos(solo[len(lead) // hop :], masks, energy, owner)
+                owner = owners[min(step // hop, len(owners) - 1)]
+                gifts = wholeness * (owners == np.arange(self.speakers)[:, None])  # (K, T)
+                masks = (1 - wholeness[:, None]) * masks + gifts[..., None] * masks.sum(0)
+                gifts = self._per_sample(gifts, len(window))
+                outputs = (1 - gifts.sum(0)) * outputs + gifts * outputs.sum(0)
+
+            # Fade in over the overlap, and give out what the next window will not cover.
+            shares = self._per_sample(self._upper_shares(masks, energy, top_hz), len(window))
             if previous is not None:
                 for new, old in (outputs, previous.outputs), (shares, previous.upper_shares):
                     new[:, :overlap] = old + fade * (new[:, :overlap] - old)
-
             anchors.update(window, outputs)
             previous = _Chunk(window[step:], outputs[:, step:], shares[:, step:], is_last)
             if masks_out is not None:
@@ -240,15 +284,37 @@ class Separator:
             end = len(window) if is_last else step
             yield _Chunk(window[:end], outputs[:, :end], shares[:, :end], is_last)
 
-    def _upper_shares(self, window: np.ndarray, masks: np.ndarray, top_hz: float) -> np.ndarray:
-        """(K, samples): each speaker's share of the energy just below `top_hz`, from the masks (K, T, bins)."""
+    def _find_solos(
+        self, solo: np.ndarray, masks: np.ndarray, energy: np.ndarray, first: int | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """How wholly each frame (T,) is to go to one speaker, from 0 to 1, and to whom.
+
+        K-means cuts even a lone voice in pieces. So within a solo the speaker changes only on lasting evidence.
+        """
+        frames_per_s = self.rate / self._spectra.hop
+        loudness = np.sqrt(energy.sum(1))
+        reach = round(SOLO_SMOOTHING_S * frames_per_s)
+        taper = np.hanning(2 * reach + 1)
+        nearby_solo, nearby = (np.convolve(np.pad(x, reach), taper, "valid") for x in (solo * loudness, loudness))
+        wholeness = np.interp(nearby_solo / nearby, SOLO_RANGE, (0, 1)).astype(np.float32)
+        if self._hard:
+            wholeness = wholeness.round()
+
+        shares = (masks * energy).sum(2) / energy.sum(1)  # (K, T)
+        evidence = shares * loudness / loudness.mean()
+        return wholeness, _solo_owners(evidence.T, SWITCH_COST_S * frames_per_s * wholeness, first)
+
+    def _upper_shares(self, masks: np.ndarray, energy: np.ndarray, top_hz: float) -> np.ndarray:
+        """(K, T): each speaker's share of the `energy` (T, bins) just below `top_hz`."""
         top = math.ceil(top_hz * self._spectra.n_fft / self.rate)
         carried = slice(int((1 - CARRIED_SHARE) * top), top)
-        energy = power(self._spectra.stft(torch.from_numpy(window))[:, carried]).numpy() + 1e-20  # (T, bins)
-        frame_shares = (masks[..., carried] * energy).sum(2) / energy.sum(1)  # (K, T)
-        frames = np.arange(len(energy))
-        samples = np.arange(len(window)) / self._spectra.hop  # in frames
-        return np.stack([np.interp(samples, frames, row) for row in frame_shares]).astype(np.float32)
+        return (masks[..., carried] * energy[:, carried]).sum(2) / energy[:, carried].sum(1)
+
+    def _per_sample(self, values: np.ndarray, n_samples: int) -> np.ndarray:
+        """(K, T) -> (K, samples), along straight lines between the frames."""
+        frames = np.arange(values.shape[1])
+        samples = np.arange(n_samples) / self._spectra.hop  # in frames
+        return np.stack([np.interp(samples, frames, row) for row in values]).astype(np.float32)
 
 
 def evaluate(

@@ -80,15 +80,27 @@ def test_gains_learn_to_close_on_noise_and_open_on_speech(loss):
     assert (gains.grad[..., owner == 2] > 0).all() and (gains.grad[..., owner < 2] < 0).all()
 
 
-@pytest.mark.parametrize("hard", [False, True])
-def test_merging_keeps_a_lone_voice_whole_and_leaves_two_voices_apart(hard):
-    def masks(truth, merge):
-        points = F.normalize(torch.eye(4)[truth] + 0.1 * torch.randn(500, 4), dim=1)
-        return dcnet.cluster(points, torch.ones(500), 2, hard, merge=merge).mean(1)
+def test_the_solo_loss_wants_frames_that_are_far_from_any_other_voice():
+    sources = torch.zeros(1, 2, 120, 3, dtype=torch.cfloat)
+    sources[0, 0, :60] = 1
+    sources[0, 1, 50:110] = 1  # ten frames of overlap, and ten of padding
+    sources[0, 1, :50] = 0.01  # 40 dB down
+    logits = torch.zeros(1, 120, requires_grad=True)
+    loss = dcnet.solo_loss(logits, sources)
+    loss.backward()
+    close(loss, torch.tensor(2.0).log())
+    wanted = -logits.grad[0].sign()
+    assert wanted.tolist() == [1] * 25 + [-1] * 60 + [1] * 25 + [0] * 10
 
-    lone = torch.zeros(500, dtype=torch.long)
-    assert masks(lone, merge=False).max() < 0.7 and masks(lone, merge=True).max() > 0.99
-    close(masks(torch.arange(500) % 2, merge=True), torch.tensor([0.5, 0.5]), atol=0.01, rtol=0)
+
+def test_a_mixture_of_one_voice_can_be_left_out_of_the_masks_error():
+    sources = torch.randn(2, 2, 5, 6, dtype=torch.cfloat)
+    sources[1, 1] = 0
+    v = F.normalize(torch.randn(2, 30, 3), dim=2)
+    mixture = sources.sum(1)
+    pair = dcnet.kmeans_loss(v[:1], mixture[:1], sources[:1])
+    solo = 0.1 * dcnet.whitened_loss(v[1:], torch.zeros(1, 5, 6, dtype=torch.long), mixture[1:].abs())
+    close(dcnet.kmeans_loss(v, mixture, sources, skip_solos=True), (pair + solo) / 2)
 
 
 def test_the_pitch_probes_read_between_uneven_bands():

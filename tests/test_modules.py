@@ -81,18 +81,18 @@ def dfsmn_row(**options):
 def dcnet_row(criterion, **options):
     def loss(model, dtype):
         sources = torch.randn(2, 2, 5, 9, dtype=dtype.to_complex())
-        embeddings, gains = model(sources.sum(1).abs().log(), return_gains=True)
-        return criterion(embeddings, gains, sources)
+        return criterion(model(sources.sum(1).abs().log(), all_heads=True), sources)
 
     return Row(lambda: dcnet.DCNet(9, hidden=3, embedding_dim=3, **options), loss)
 
 
-def deep_clustering(embeddings, gains, sources):
-    return dcnet.classic_loss(embeddings, sources.sum(1), sources)
+def deep_clustering(heads, sources):
+    return dcnet.classic_loss(heads.embeddings, sources.sum(1), sources)
 
 
-def whitened_by_gains(embeddings, gains, sources):  # kmeans_loss stops some gradients; test_dcnet.py has its formula
-    return dcnet.whitened_loss(embeddings, sources.abs().argmax(1), gains)
+def every_head(heads, sources):  # kmeans_loss stops some gradients; test_dcnet.py has its formula
+    whitened = dcnet.whitened_loss(heads.embeddings, sources.abs().argmax(1), heads.gains)
+    return whitened + dcnet.solo_loss(heads.solo_logits, sources)
 
 
 def vocoder_row():
@@ -120,7 +120,9 @@ ROWS = {
     "vocoder": vocoder_row(),
     "vc": vc_row(),
     "dcnet paper": dcnet_row(deep_clustering),
-    "dcnet small": dcnet_row(whitened_by_gains, residual=True, layers=1, pitches=3, pitch_channels=2, denoise=True),
+    "dcnet small": dcnet_row(
+        every_head, residual=True, layers=1, pitches=3, pitch_channels=2, denoise=True, find_solos=True
+    ),
     "cpc paper": cpc_row(n_negatives=3),
     "cpc small": cpc_row(n_negatives=0, spherical=True, warp=0.1, gain=0.4),
     "dfsmn paper": dfsmn_row(select_after=1),

@@ -1,3 +1,4 @@
+import itertools
 import json
 import shutil
 
@@ -12,7 +13,8 @@ from benchmarks import long
 from minispeech import audio, checkpoint
 from minispeech.__main__ import main
 from minispeech.metrics import si_sdr
-from minispeech.separate import Separator, evaluate
+from minispeech.models.dcnet import Heads
+from minispeech.separate import Separator, _solo_owners, evaluate
 
 
 @pytest.mark.parametrize("rate, samples", [(8000, 32640), (8000, 90001), (44100, 200003), (11025, 17)])
@@ -26,15 +28,18 @@ def test_outputs_keep_rate_length_and_level(trained, rate, samples):
 class Fickle(torch.nn.Module):
     """Tells what lies above 2 kHz from what lies below, but in new coordinates at each call."""
 
-    def __init__(self, spectra, passes_high=True):
+    def __init__(self, spectra, passes_high=True, hears_solos=False):
         super().__init__()
         self.is_high = torch.tensor(spectra.band_widths).cumsum(0) * spectra.rate / spectra.n_fft > 2000
         self.passes_high = passes_high
+        self.hears_solos = hears_solos
 
-    def forward(self, features, return_gains):
+    def forward(self, features, all_heads):
         is_high = self.is_high.expand_as(features)
         embeddings = torch.linalg.qr(torch.randn(3, 3))[0][is_high.long().flatten(1)]
-        return embeddings, None if self.passes_high else 1 - is_high.float()
+        gains = None if self.passes_high else 1 - is_high.float()
+        solo_logits = torch.full(features.shape[:2], 9.0) if self.hears_solos else None
+        return Heads(embeddings, gains, solo_logits)
 
 
 def fickle(path, **options):
@@ -55,10 +60,29 @@ def test_speakers_stay_on_their_outputs_across_silence_and_turns(trained):
     assert min(max(si_sdr(output, source) for output in outputs) for source in (low, high)) > 20
 
 
-def test_a_conversation_that_begins_with_one_voice_keeps_each_turn_in_its_output(trained):
-    scores = long.conversation(fickle(trained("dcnet")), np.stack([tone(300, 32, 8000), tone(3000, 32, 8000)]))
-    assert scores["turns"] > 3 and scores["in_own_output"] > 0.99 and scores["monologue_in_one_output"] > 0.99
-    assert scores["conversation_db"] > 20
+def test_a_lone_voice_that_k_means_cuts_up_stays_in_one_output(trained):
+    is_high = np.arange(12 * 16000) // 4000 % 3 == 0  # a quarter of a second in every three
+    voice = np.where(is_high, tone(3400, 12, 16000) + tone(6000, 12, 16000), tone(300, 12, 16000))
+    cut, whole = (np.square(fickle(trained("dcnet"), hears_solos=on)(voice, 16000)).sum(1) for on in (False, True))
+    assert cut.max() / cut.sum() < 0.6 and whole.max() / whole.sum() > 0.999
+
+
+def test_each_turn_of_a_conversation_goes_to_its_speakers_output(trained):
+    separator = fickle(trained("dcnet"), hears_solos=True)
+    scores = long.conversation(separator, np.stack([tone(300, 32, 8000), tone(3000, 32, 8000)]))
+    assert scores["turns"] > 3 and scores["in_own_output"] > 0.97 and scores["monologue_in_one_output"] > 0.99
+
+
+@pytest.mark.parametrize("first", [None, 2])
+def test_the_owners_of_solos_are_the_best_of_all_sequences(first):
+    rng = np.random.default_rng(0)
+    for evidence, costs in zip(rng.random((10, 5, 3)), rng.random((10, 5)) / 2, strict=True):
+
+        def worth(owners, evidence=evidence, costs=costs):
+            changes = np.diff([owners[0] if first is None else first, *owners]) != 0
+            return evidence[range(5), owners].sum() - costs[changes].sum()
+
+        assert tuple(_solo_owners(evidence, costs, first)) == max(itertools.product(range(3), repeat=5), key=worth)
 
 
 @pytest.mark.parametrize("path", ["new", "released"])

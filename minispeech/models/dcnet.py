@@ -10,12 +10,12 @@ Departures:
 - `cluster` works on the unit sphere, assigns quiet bins too, and gives soft masks unless asked for hard ones.
 
 Variants, which are off by default and follow the paper's method in this file:
-- `merge` lets `cluster` leave a mask empty when fewer people talk than were asked for.
 - `whitened_loss` (Wang, Le Roux and Hershey 2018), and `kmeans_loss`, which trains through the clustering (after
   Isik et al. 2016).
 - `residual` stacks pre-norm residual recurrent layers on a linear input layer.
 - `pitches` puts `Harmonics`, convolutions over candidate pitches, before and after those layers.
 - `denoise` adds `SpeechGain`, which says how much of each bin is speech, so that noise can go to no speaker.
+- `find_solos` adds a layer that says in which frames one person talks alone. `solo_loss` trains it.
 
 Axes: B batch, T frames, F bins, N = T·F, D embedding width, K speakers, P candidate pitches, C their channels.
 
@@ -31,14 +31,24 @@ Axes: B batch, T frames, F bins, N = T·F, D embedding width, K speakers, P cand
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-__all__ = ["PRESETS", "DCNet", "affinity_loss", "classic_loss", "cluster", "kmeans_loss", "whitened_loss"]
+__all__ = [
+    "PRESETS",
+    "DCNet",
+    "Heads",
+    "affinity_loss",
+    "classic_loss",
+    "cluster",
+    "kmeans_loss",
+    "solo_loss",
+    "whitened_loss",
+]
 
 PRESETS: dict[str, dict[str, Any]] = {
     "small": dict(hidden=64, layers=1, embedding_dim=6, dropout=0.0, activation="none", residual=True, pitches=64),
@@ -52,6 +62,14 @@ MASK_SHARPNESS = 6.0  # of soft masks: the logit of a bin that lies on a centre
 CLUSTER_POINTS = 3000  # the bins that k-means draws
 CLUSTER_STARTS = 4
 CLUSTER_ITERATIONS = 12
+
+
+class Heads(NamedTuple):
+    """All that `DCNet` predicts."""
+
+    embeddings: Tensor  # (B, N, D), of unit length
+    gains: Tensor | None  # (B, T, F), with `denoise`: each bin's share of speech
+    solo_logits: Tensor | None  # (B, T), with `find_solos`: whether one person talks alone round each frame
 
 
 # The paper's method.
@@ -80,6 +98,7 @@ class DCNet(nn.Module):
         *,
         band_widths: Sequence[int] = (),  # the STFT bins in each of the `n_bins`, if not 1; only `pitches` needs it
         denoise: bool = False,
+        find_solos: bool = False,
     ) -> None:
         super().__init__()
         if rnn not in RNNS or activation not in ACTIVATIONS:
@@ -108,13 +127,14 @@ class DCNet(nn.Module):
             self.harmonics = Harmonics(band_widths or [1] * n_bins, rate, pitches, pitch_channels, width, embedding_dim)
         self.activation = ACTIVATIONS[activation]()
         self.gain = SpeechGain(width, n_bins) if denoise else None
+        self.solo = nn.Linear(width, 1) if find_solos else None
 
     def forward(
-        self, features: Tensor | PackedSequence, lengths: Tensor | None = None, *, return_gains: bool = False
-    ) -> Tensor | tuple[Tensor, Tensor | None]:
+        self, features: Tensor | PackedSequence, lengths: Tensor | None = None, *, all_heads: bool = False
+    ) -> Tensor | Heads:
         """Log magnitudes (B, T, F), (T, F) or packed -> unit embeddings (B, N, D). No frame past `lengths` is heard.
 
-        With `return_gains`, also each bin's share of speech (B, T, F), which is None without `denoise`.
+        With `all_heads`, the embeddings come in `Heads`, beside what the variants predict.
         """
         if isinstance(features, PackedSequence):
             features, lengths = pad_packed_sequence(features, batch_first=True)
@@ -131,10 +151,11 @@ class DCNet(nn.Module):
         squared_norms = (vectors * vectors).sum(1, keepdim=True) + 1e-24  # (B, 1, N)
         embeddings = (vectors * squared_norms.rsqrt()).mT  # (B, N, D)
 
-        if not return_gains:
+        if not all_heads:
             return embeddings
         gains = None if self.gain is None else self.gain(context, x, squared_norms.view_as(x))
-        return embeddings, gains
+        solo_logits = None if self.solo is None else at_least_float32(self.solo(context)[..., 0])
+        return Heads(embeddings, gains, solo_logits)
 
     def _recurrent_network(self, x: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
         """The paper's: recurrent layers give a context (B, T, width), and a linear layer the vectors (B, D, N)."""
@@ -259,17 +280,13 @@ def classic_loss(embeddings: Tensor, mixture: Tensor, sources: Tensor, *, gains:
 
 
 @torch.no_grad()
-def cluster(
-    embeddings: Tensor, weights: Tensor, n_speakers: int, hard: bool = False, seed: int = 0, *, merge: bool = False
-) -> Tensor:
+def cluster(embeddings: Tensor, weights: Tensor, n_speakers: int, hard: bool = False, seed: int = 0) -> Tensor:
     """Unit embeddings (N, D) with weights (N,) -> masks (K, N) that sum to 1, by k-means on the sphere.
 
-    A `hard` mask gives each bin to its nearest centre alone. With `merge`, a lone voice stays in one mask.
+    A `hard` mask gives each bin to its nearest centre alone.
     """
     centres = find_centres(embeddings, weights, n_speakers, seed)
     logits = mask_logits(embeddings, centres)  # (K, N)
-    if merge:
-        logits = logits - merge_penalties(centres)[:, None]
     if hard:
         return F.one_hot(logits.max(0).indices, n_speakers).T.to(embeddings.dtype)
     return logits.softmax(0)
@@ -305,20 +322,6 @@ def mask_logits(embeddings: Tensor, centres: Tensor) -> Tensor:
     return (MASK_SHARPNESS * centres) @ embeddings.mT
 
 
-# Variants: fewer voices than clusters.
-
-MERGE_COSINES = (0.85, 0.95)  # two centres begin to count as one voice, and wholly do
-MERGE_LOGIT = 6.0  # taken from the mask of a centre that wholly repeats another
-
-
-def merge_penalties(centres: Tensor) -> Tensor:
-    """(K, D) -> (K,). K-means cuts even a lone voice in K, so a centre that nearly repeats an earlier one gives way."""
-    cosines = (centres @ centres.T).tril(-1).amax(1)  # with the nearest of the earlier centres
-    begins, whole = MERGE_COSINES
-    sameness = ((cosines - begins) / (whole - begins)).clamp(0, 1)
-    return MERGE_LOGIT * sameness
-
-
 # Variants: other losses.
 
 RIDGE = 1e-4  # keeps VᵀV invertible when the embeddings use fewer than D directions
@@ -326,8 +329,8 @@ WHITENED_WEIGHT = 0.1  # in `kmeans_loss`, which alone has no gradient to start 
 KMEANS_SHARPNESS = 20.0  # of the soft assignments inside `kmeans_loss`
 KMEANS_ITERATIONS = 4
 ERROR_FLOOR = 1e-3  # of the mixture's energy, so that a silent source cannot outweigh the rest
-LONE_WEIGHT = 0.7
-VARIANCE_FLOOR = 0.01  # of a lone voice: tighter than this is no better
+SOLO_REACH = 25  # frames on each side; 0.6 s in the small preset
+SOLO_RANGE_DB = 20  # all the others together lie this far below someone who talks alone
 
 
 def whitened_loss(embeddings: Tensor, target_index: Tensor, weights: Tensor, n_speakers: int = -1) -> Tensor:
@@ -349,14 +352,14 @@ def whitened_loss(embeddings: Tensor, target_index: Tensor, weights: Tensor, n_s
 
 
 def kmeans_loss(
-    embeddings: Tensor, mixture: Tensor, sources: Tensor, *, gains: Tensor | None = None, merge: bool = False
+    embeddings: Tensor, mixture: Tensor, sources: Tensor, *, gains: Tensor | None = None, skip_solos: bool = False
 ) -> Tensor:
     """The error, in bels, of the masks that k-means gives, plus a tenth of `whitened_loss` to get it started.
 
     `mixture` (B, T, F) and `sources` (B, K, T, F) are complex spectra, zero on padding. K-means starts from the
     true speakers and drifts to the clusters that the embeddings really have, so the order needs no search.
-    The masks are multiplied by `gains` (B, T, F), which so learn to leave out what is in no source. With `merge`, a
-    mixture in which only one source sounds learns to be one tight cluster instead, which `cluster` can then merge.
+    The masks are multiplied by `gains` (B, T, F), which so learn to leave out what is in no source. With `skip_solos`,
+    a mixture in which only one source sounds adds no error, since k-means can only cut that voice in pieces.
     """
     n_speakers = sources.shape[1]
     v = at_least_float32(embeddings)
@@ -377,17 +380,10 @@ def kmeans_loss(
     if gains is not None:
         masks = masks * gains[:, None]
     bels = mask_error(masks, mixture, sources)  # (B,)
-    if merge:
-        is_lone = (power(sources).sum((2, 3)) > 0).sum(1) == 1
-        bels = torch.where(is_lone, LONE_WEIGHT * log_variance(v, w), bels)
+    if skip_solos:
+        n_sounding = (power(sources).sum((2, 3)) > 0).sum(1)
+        bels = bels.where(n_sounding > 1, 0)
     return bels.mean() + WHITENED_WEIGHT * whitened_loss(v, labels, weights, n_speakers)
-
-
-def log_variance(v: Tensor, w: Tensor) -> Tensor:
-    """log₁₀ of the variance of unit vectors (B, N, D) with weights (B, 1, N) -> (B,)."""
-    mean = (v.mT * w).sum(2) / (w.sum(2) + 1e-12)  # (B, D)
-    variance = 1 - mean.square().sum(1)
-    return (variance + VARIANCE_FLOOR).log10()
 
 
 def mask_error(masks: Tensor, mixture: Tensor, sources: Tensor) -> Tensor:
@@ -403,6 +399,21 @@ def mask_error(masks: Tensor, mixture: Tensor, sources: Tensor) -> Tensor:
     error = energy + (masks * (masks * mixture_power - 2 * cross)).sum((2, 3))
     floor = ERROR_FLOOR * mixture_power.sum((2, 3)) + 1e-12
     return ((error + floor) / (energy + floor)).log10().mean(1)
+
+
+def solo_loss(solo_logits: Tensor, sources: Tensor) -> Tensor:
+    """The cross-entropy of (B, T) logits that say whether only one of the `sources` (B, K, T, F) sounds near a frame.
+
+    Frames count by their loudness, so silence and padding count for nothing.
+    """
+    energy = power(sources).sum(3)  # (B, K, T)
+    nearby = F.avg_pool1d(energy, 2 * SOLO_REACH + 1, stride=1, padding=SOLO_REACH)
+    strongest = nearby.amax(1)
+    others = nearby.sum(1) - strongest
+    is_solo = others < strongest / 10 ** (SOLO_RANGE_DB / 10)
+    errors = F.binary_cross_entropy_with_logits(solo_logits, is_solo.to(solo_logits.dtype), reduction="none")
+    loudness = energy.sum(1).sqrt()
+    return (errors * loudness).sum() / (loudness.sum() + 1e-12)
 
 
 # Variants: other layers.
