@@ -62,8 +62,10 @@ def find_encoder(args: argparse.Namespace, run: Run) -> tuple[cpc.Encoder, dict[
     return cpc.Encoder(**sizes), dict(model=sizes, features="normalised")
 
 
-def prepare(args: argparse.Namespace, run: Run, settings: MelSettings, kind: str) -> tuple[Disguises, Disguises, list]:
-    """The training and the validation batches, and the names of the speakers. `kind` is the encoder's features."""
+def prepare(
+    args: argparse.Namespace, run: Run, settings: MelSettings, feature_kind: str
+) -> tuple[Disguises, Disguises, list[str]]:
+    """The training and the validation batches, and the names of the speakers."""
     clips = excerpts.load(run.corpus(), settings.rate, args.cache).trainable()
     valid_corpus = run.valid_corpus()
     if valid_corpus:
@@ -75,7 +77,7 @@ def prepare(args: argparse.Namespace, run: Run, settings: MelSettings, kind: str
 
     # The decoder has no voice for anyone else.
     valid = valid.where(lambda u: u.speaker in speakers)
-    if not valid and not valid_corpus:
+    if not valid and not valid_corpus:  # the corpus's dev split has only other speakers, as LibriSpeech's has
         train, valid = hold_out(train, VALID_SHARE, at_most=MAX_VALID_CLIPS)
         speakers = sorted(train.groups(lambda u: u.speaker))
         valid = valid.where(lambda u: u.speaker in speakers)
@@ -84,15 +86,16 @@ def prepare(args: argparse.Namespace, run: Run, settings: MelSettings, kind: str
         raise InputError(f"{folder}: no validation speaker is in training; give several recordings of each speaker")
 
     shared = dict(batch_size=args.batch_size, frames=args.crop_frames, speed_range=args.speed_range)
-    train_set = Disguises(train, settings, kind, speakers, **shared)
-    valid_set = Disguises(valid, settings, kind, speakers, **shared, max_batches=MAX_VALID_BATCHES)
+    train_set = Disguises(train, settings, feature_kind, speakers, **shared)
+    valid_set = Disguises(valid, settings, feature_kind, speakers, **shared, max_batches=MAX_VALID_BATCHES)
     return train_set, valid_set, speakers
 
 
 @torch.no_grad()
-def encode(encoder: cpc.Encoder, features: Tensor, kind: str) -> Tensor:
+def encode(encoder: cpc.Encoder, features: Tensor, input_kind: str) -> Tensor:
     """(B, bands, 2U) -> (B, U, D): the codes of the discrete units, or the vectors that they are chosen for."""
-    return encoder.encode(features)[0] if kind == "units" else encoder.unquantized(features)
+    encoder.eval()  # in training mode it would augment its input
+    return encoder.encode(features)[0] if input_kind == "units" else encoder.unquantized(features)
 
 
 def save_sample(
@@ -121,11 +124,12 @@ def main(argv: list[str] | None = None) -> None:
     encoder.requires_grad_(False)
     input_kind = run.inherit("input", args.input, flag="--input")
 
-    # Data: excerpts of the target voices. The encoder hears each in disguise, and the decoder must undo that.
+    # Data: excerpts of the target voices. The encoder hears each in disguise (at another speed, in a room and in
+    # noise), so that the decoder must take the voice from its speaker embedding.
     settings = MelSettings(**run.inherit("features", asdict(MELS[args.features]), flag="--features"))
     train_set, valid_set, speakers = prepare(args, run, settings, encoder_config["features"])
 
-    # Decoder.
+    # Decoder: its buffers hold the corpus's mel_mean and mel_std, and each speaker's pitch_centre and pitch_spread.
     unit_dim = encoder.quantizer.embedding.shape[1]
     sizes = run.sizes(Decoder, PRESETS, n_speakers=len(speakers), unit_dim=unit_dim, n_mels=settings.n_mels)
     decoder = Decoder(**sizes)
@@ -138,7 +142,6 @@ def main(argv: list[str] | None = None) -> None:
     config = dict(model=sizes, encoder=encoder_config, input=input_kind, features=asdict(settings), speakers=speakers)
     config["data"] = dict(train=train_set.clips.fingerprint(), valid=valid_set.clips.fingerprint())
     trainer = run.trainer(model, run.optimizer(decoder), run.schedule(), config=config, rows=rows)
-    encoder.eval()
 
     def validate() -> dict[str, Any]:
         scores = []

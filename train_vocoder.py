@@ -124,7 +124,7 @@ def main(argv: list[str] | None = None) -> None:
             # Forward: from mels (B, T, mels) to F0 and to waves, each compared with the recording's.
             with trainer.autocast():
                 losses = model.losses(batch.mels, batch.waves, batch.f0_hz)
-            loss = losses["spectral"] + losses["pitch"]
+            loss = torch.stack(list(losses.values())).sum()
 
             # Backward, and the update.
             trainer.backward(loss)

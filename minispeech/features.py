@@ -16,10 +16,25 @@ from .errors import InputError
 __all__ = ["MELS", "MelSettings", "griffin_lim", "istft", "log_mel", "mel_filters", "pitch", "stft"]
 
 HIFIGAN_POWER = 1e-9
+# Slaney's mel scale is linear up to its knee, and logarithmic above.
+KNEE_HZ = 1000
+KNEE_MELS = 15
+MELS_PER_HZ = KNEE_MELS / KNEE_HZ
+LOG_STEP = math.log(6.4) / 27
+STREAM_SAMPLES = 2**18
+STREAM_FRAMES = 1000
+LEAST_SQUARES_ROUNDS = 20
+GRIFFIN_LIM_MOMENTUM = 0.99
+# YIN's dips run from 0 for a perfect period to about 1 for noise.
+NEARLY_DEEPEST = 0.1
+DEEPEST_UNVOICED = 0.35
+QUIETEST_VOICED = 1e-4  # of the loudest frame's energy
 
 
 @dataclass(frozen=True)
 class MelSettings:
+    """How a wave becomes a log mel. `MELS` has the named ones. Lengths are in samples."""
+
     rate: int = 16000
     n_fft: int = 1024
     window: int = 1024  # samples of a periodic Hann window
@@ -34,7 +49,8 @@ class MelSettings:
 
     @property
     def padding(self) -> int:
-        return (self.n_fft - self.hop * self.hifigan) // 2
+        """The samples added at each end of a wave."""
+        return (self.n_fft - self.hop) // 2 if self.hifigan else self.n_fft // 2
 
 
 MELS = {
@@ -77,20 +93,22 @@ def stft(wave: Tensor | np.ndarray, n_fft: int, hop: int, window: int | None = N
 
 
 def _overlap_add(frames: Tensor, hop: int) -> Tensor:
+    """(..., frames, size) -> (..., samples): the sum of the frames, each `hop` samples after the one before."""
     parts = F.pad(frames, (0, -frames.shape[-1] % hop)).unflatten(-1, (-1, hop))  # (..., frames, parts, hop)
-    count, overlap = parts.shape[-3:-1]
-    total = frames.new_zeros(*frames.shape[:-2], count + overlap - 1, hop)
-    for k in range(overlap):
-        total[..., k : k + count, :] += parts[..., k, :]
+    n_frames, n_parts = parts.shape[-3:-1]
+    total = frames.new_zeros(*frames.shape[:-2], n_frames + n_parts - 1, hop)
+    for delay in range(n_parts):
+        total[..., delay : delay + n_frames, :] += parts[..., delay, :]
     return total.flatten(-2)
 
 
 def istft(spectrum: Tensor, hop: int, samples: int, window: int | None = None) -> Tensor:
-    """The least-squares inverse of the centred `stft`."""
+    """Complex (..., frames, bins) -> (..., samples): the least-squares inverse of the centred `stft`."""
     frames = torch.fft.irfft(spectrum)
     n_fft = frames.shape[-1]
     hann = _hann(window or n_fft, n_fft, frames.device)
-    wave = _overlap_add(frames * hann, hop) / _overlap_add(hann.square().expand(frames.shape[-2:]), hop).clamp(min=1e-8)
+    weights = _overlap_add(hann.square().expand(frames.shape[-2:]), hop)
+    wave = _overlap_add(frames * hann, hop) / weights.clamp(min=1e-8)
     return wave[..., n_fft // 2 :][..., :samples]
 
 
@@ -98,17 +116,24 @@ def power(spectrum: Tensor) -> Tensor:
     return torch.addcmul(spectrum.real.square(), spectrum.imag, spectrum.imag)  # several times quicker than abs()
 
 
+def _to_mels(hz: float) -> float:
+    return MELS_PER_HZ * hz if hz < KNEE_HZ else KNEE_MELS + math.log(hz / KNEE_HZ) / LOG_STEP
+
+
 @functools.lru_cache
 def mel_filters(settings: MelSettings, device: torch.device | str = "cpu") -> Tensor:
     """(bins, mels): triangles of unit area on Slaney's scale, which is linear below 1 kHz and logarithmic above."""
-    log_step = math.log(6.4) / 27
-    limits_hz = settings.low_hz, settings.high_hz
-    first, last = (0.015 * hz if hz < 1000 else 15 + math.log(hz / 1000) / log_step for hz in limits_hz)
-    mels = torch.linspace(first, last, settings.n_mels + 2, dtype=torch.float64)
-    hz = torch.where(mels < 15, mels / 0.015, 1000 * torch.exp(log_step * (mels - 15)))
-    low, centre, high = hz[:-2], hz[1:-1], hz[2:]
+    mels = torch.linspace(
+        _to_mels(settings.low_hz), _to_mels(settings.high_hz), settings.n_mels + 2, dtype=torch.float64
+    )
+    edges_hz = torch.where(mels < KNEE_MELS, mels / MELS_PER_HZ, KNEE_HZ * torch.exp(LOG_STEP * (mels - KNEE_MELS)))
+    low = edges_hz[:-2]
+    centre = edges_hz[1:-1]
+    high = edges_hz[2:]
     bins_hz = torch.fft.rfftfreq(settings.n_fft, 1 / settings.rate, dtype=torch.float64)[:, None]
-    triangles = torch.minimum((bins_hz - low) / (centre - low), (high - bins_hz) / (high - centre)).clamp(min=0)
+    rising = (bins_hz - low) / (centre - low)
+    falling = (high - bins_hz) / (high - centre)
+    triangles = torch.minimum(rising, falling).clamp(min=0)
     return (triangles * 2 / (high - low)).float().to(device)
 
 
@@ -134,53 +159,85 @@ def log_mel_stream(waves: Iterable[np.ndarray], settings: MelSettings) -> Iterat
     """The frames of `log_mel`, for a wave that arrives in pieces."""
 
     def padded() -> Iterator[np.ndarray]:
-        size, overlap, first = 2**18, settings.n_fft, True  # the overlap leaves the last piece enough to reflect
-        for wave, last in windows(waves, size + overlap, size):
-            piece = torch.from_numpy(wave if last else wave[:size])
-            yield _pad(piece, settings.padding * first, settings.padding * last, settings.pad_mode).numpy()
-            first = False
+        left = settings.padding
+        # Windows overlap by n_fft, which leaves the last one enough to reflect.
+        for wave, last in windows(waves, STREAM_SAMPLES + settings.n_fft, STREAM_SAMPLES):
+            piece = torch.from_numpy(wave if last else wave[:STREAM_SAMPLES])
+            yield _pad(piece, left, settings.padding if last else 0, settings.pad_mode).numpy()
+            left = 0
 
-    for wave, _ in windows(padded(), 999 * settings.hop + settings.n_fft, 1000 * settings.hop):
+    size = (STREAM_FRAMES - 1) * settings.hop + settings.n_fft
+    for wave, _ in windows(padded(), size, STREAM_FRAMES * settings.hop):
         if len(wave) >= settings.n_fft:
             yield log_mel(wave, settings, center=False)
 
 
+def _magnitudes_of(mel_magnitudes: Tensor, filters: Tensor) -> Tensor:
+    """(frames, mels) -> (frames, bins): non-negative least squares, by multiplicative updates (Lee and Seung 2001)."""
+    wanted = mel_magnitudes @ filters.T
+    magnitude = wanted
+    for _ in range(LEAST_SQUARES_ROUNDS):
+        magnitude = magnitude * wanted / (magnitude @ filters @ filters.T).clamp(min=1e-20)
+    return magnitude
+
+
 def griffin_lim(mel: Tensor | np.ndarray, settings: MelSettings, iterations: int = 32, seed: int = 0) -> Tensor:
     """(frames, mels) from `log_mel` -> frames × hop samples, by fast Griffin-Lim (Perraudin et al. 2013)."""
-    filters, target = mel_filters(settings), settings.log_base ** torch.as_tensor(mel).float().cpu()
+    target = settings.log_base ** torch.as_tensor(mel).float().cpu()
     if target.shape[1:] != (settings.n_mels,):
         raise InputError(f"a mel must be (frames, {settings.n_mels}), not {tuple(target.shape)}; transpose it")
-    wanted = magnitude = target @ filters.T
-    for _ in range(20):  # non-negative least squares, by multiplicative updates
-        magnitude = magnitude * wanted / (magnitude @ filters @ filters.T).clamp(min=1e-20)
+    magnitude = _magnitudes_of(target, mel_filters(settings))  # (frames, bins)
     angles = 2 * math.pi * torch.rand(magnitude.shape, generator=torch.Generator().manual_seed(seed))
-    spectrum, previous = torch.polar(magnitude, angles), torch.zeros(())
+    spectrum = torch.polar(magnitude, angles)
+    previous = torch.zeros(())
     samples = len(mel) * settings.hop
     for _ in range(iterations):
+        # Go to the nearest spectrum that a wave can have, step on past it, and keep only the phase.
         wave = istft(spectrum, settings.hop, samples, settings.window)
         consistent = stft(wave, settings.n_fft, settings.hop, settings.window)[: len(mel)]
-        ahead, previous = consistent - 0.99 / 1.99 * previous, consistent  # momentum 0.99; only the phase is kept
+        ahead = consistent - GRIFFIN_LIM_MOMENTUM / (1 + GRIFFIN_LIM_MOMENTUM) * previous
+        previous = consistent
         spectrum = ahead * (magnitude * (power(ahead) + 1e-20).rsqrt())
     return istft(spectrum, settings.hop, samples, settings.window)
 
 
+def _yin_dips(frames: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """(frames, width + lags) -> YIN's normalised difference (frames, lags + 1), and each frame's energy (frames,)."""
+    n_lags = frames.shape[1] - width + 1
+    n_fft = 2 ** math.ceil(math.log2(frames.shape[1]))
+    cross_spectrum = torch.fft.rfft(frames, n_fft) * torch.fft.rfft(frames[:, :width], n_fft).conj()
+    correlation = torch.fft.irfft(cross_spectrum)[:, :n_lags]
+    running = F.pad(frames.square().cumsum(1), (1, 0))
+    energy = running[:, width:] - running[:, :-width]  # (frames, lags + 1), of the window at each lag
+    difference = (energy[:, :1] + energy - 2 * correlation).clamp(min=0)  # Σ (x[n] - x[n + lag])²
+    over_running_mean = (difference * torch.arange(n_lags) + 1e-9) / (difference.cumsum(1) + 1e-9)
+    return over_running_mean, energy[:, 0]
+
+
 def pitch(wave: Tensor | np.ndarray, settings: MelSettings, low_hz: float = 60, high_hz: float = 600) -> Tensor:
     """(samples,) -> F0 in Hz for each frame of `log_mel`, 0 where unvoiced: YIN (de Cheveigné and Kawahara 2002)."""
-    shortest, longest = int(settings.rate / high_hz), math.ceil(settings.rate / low_hz) + 1  # periods in samples
-    wave, width = _time_last(wave), 3 * longest // 2
-    count = (len(wave) + 2 * settings.padding - settings.n_fft) // settings.hop + 1
+    wave = _time_last(wave)
+    shortest = int(settings.rate / high_hz)  # periods, in samples
+    longest = math.ceil(settings.rate / low_hz) + 1
+    width = 3 * longest // 2
+
+    # Each frame is centred, at a middling lag, where the mel's frame is.
+    n_frames = (len(wave) + 2 * settings.padding - settings.n_fft) // settings.hop + 1
     before = (width + longest // 2) // 2 - (settings.n_fft // 2 - settings.padding)
-    frames = F.pad(wave, (before, width + longest)).unfold(0, width + longest, settings.hop)[:count]
-    n_fft = 2 ** math.ceil(math.log2(width + longest))
-    product = torch.fft.irfft(torch.fft.rfft(frames, n_fft) * torch.fft.rfft(frames[:, :width], n_fft).conj())
-    running = F.pad(frames.square().cumsum(1), (1, 0))
-    energy = running[:, width:] - running[:, :-width]  # (frames, lags)
-    difference = (energy[:, :1] + energy - 2 * product[:, : longest + 1]).clamp(min=0)
-    dip = (difference * torch.arange(longest + 1) + 1e-9) / (difference.cumsum(1) + 1e-9)
-    left, middle, right = dip[:, shortest - 1 : -2], dip[:, shortest:-1], dip[:, shortest + 1 :]
-    # The first dip that is nearly the deepest: the later ones are multiples of the period.
-    lag = ((middle <= middle.amin(1, keepdim=True) + 0.1) & (middle <= right)).int().argmax(1, keepdim=True)
-    a, b, c = (values.gather(1, lag)[:, 0] for values in (left, middle, right))
-    period = shortest + lag[:, 0] + (0.5 * (a - c) / (a - 2 * b + c).clamp(min=1e-9)).clamp(-1, 1)
-    hz = settings.rate / period * ((b < 0.35) & (energy[:, 0] > 1e-4 * energy[:, 0].max()))
+    frames = F.pad(wave, (before, width + longest)).unfold(0, width + longest, settings.hop)[:n_frames]
+    dips, energy = _yin_dips(frames, width)
+
+    # The period is the first dip that is nearly the deepest: the later ones are its multiples.
+    candidates = dips[:, shortest:-1]
+    is_deep = candidates <= candidates.amin(1, keepdim=True) + NEARLY_DEEPEST
+    is_bottom = candidates <= dips[:, shortest + 1 :]
+    lag = shortest + (is_deep & is_bottom).int().argmax(1)  # (frames,)
+
+    # A parabola through the dip and its neighbours places it between two samples.
+    left, middle, right = dips.gather(1, lag[:, None] + torch.arange(-1, 2)).unbind(1)
+    curvature = (left - 2 * middle + right).clamp(min=1e-9)
+    period = lag + (0.5 * (left - right) / curvature).clamp(-1, 1)
+
+    voiced = (middle < DEEPEST_UNVOICED) & (energy > QUIETEST_VOICED * energy.max())
+    hz = torch.where(voiced, settings.rate / period, 0)
     return F.pad(hz, (1, 1)).unfold(0, 3, 1).median(1).values  # removes one-frame slips

@@ -20,6 +20,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
         ("separation", "dcnet", "dcnet"),
         ("tts", "tts", "diffspeech"),
         ("kws", "kws", "kws"),
+        ("vocoder", "vocoder", "vocoder"),
+        ("conversion", "vc", "vc"),
         ("extending", "cpc", "cpc"),
     ],
 )

@@ -166,11 +166,11 @@ def test_a_stream_is_answered_before_it_ends(vocoder):
     assert len(next(vocoder.stream(endless(), 16000))) and len(taken) < 40
 
 
-def test_a_smooth_mel_is_told_from_a_recordings_and_keeps_clearer_harmonics(vocoder, speech, monkeypatch):
+def test_a_smooth_mel_is_told_from_a_recordings_and_keeps_clearer_harmonics(vocoder, monkeypatch):
     pulses = dsp.pulse_train(torch.arange(16000) / 80, torch.tensor(1 / 80))  # 200 Hz
     mel = log_mel(0.05 * pulses, MEL)
     blurred = (mel + mel.mean()) / 2
-    assert vocode._is_smooth(blurred[None], -7) and not vocode._is_smooth(log_mel(speech, MEL)[None], -7)
+    assert vocode._is_smooth(blurred[None], -7) and not vocode._is_smooth(log_mel(torch.randn(1, 16000), MEL), -7)
 
     def clarity():
         wave = vocoder.from_mel(blurred, f0_hz=np.full(len(mel), 200.0))

@@ -10,7 +10,9 @@ discovery in the ZeroSpeech 2020 challenge". Departures:
   mel frames at once, and leaves the wave to a vocoder.
 - It is given F0, as in Polyak et al. 2021, "Speech Resynthesis from Discrete Disentangled Self-Supervised
   Representations", so the melody is the source's.
-- It takes any vectors: the codes of the discrete units, or the encoder's output before quantising.
+- It takes any vectors: the codes of the discrete units or, by default in train_vc.py, the encoder's output before
+  quantising. That is clearer but keeps more of the voice, so in training the encoder hears the speech in disguise: at
+  another speed, in a room and in noise. F0 and the mels to rebuild are those of the plain speech.
 
 Axes: B batch, U units, D their width, T mel frames, M mels, W width. F0 is in Hz, 0 where unvoiced.
 
@@ -141,7 +143,8 @@ def interpolate(x: Tensor, positions: Tensor) -> Tensor:
 def pitch_features(f0_hz: Tensor) -> Tensor:
     """(B, T) -> (B, T, 2 + COMB_POINTS): voicing, octaves, and a comb with a peak at each harmonic. 0 if unvoiced.
 
-    The comb is a picture of the harmonics, so that drawing them in the mel takes no more than a linear map.
+    The comb is a picture of the harmonics, so that drawing them in the mel takes no more than a linear map. Its
+    points are 40 Hz apart, about as a mel's lowest bands are, so neither can show the harmonics of an F0 under 80 Hz.
     """
     voiced = f0_hz[..., None] > 0
     hz = f0_hz[..., None].clamp(min=1)  # (B, T, 1)

@@ -71,7 +71,7 @@ def mel_band_edges(n_mels: int, low_hz: float, high_hz: float) -> Tensor:
 
 
 def triangles(edges_hz: Tensor, bins_hz: Tensor) -> Tensor:
-    """(M, F), with peaks of 1. They sum to 1, so they also interpolate from bands to bins."""
+    """(M, F), with peaks of 1. Between the first peak and the last they sum to 1, so they interpolate bands to bins."""
     low = edges_hz[:-2, None]
     centre = edges_hz[1:-1, None]
     high = edges_hz[2:, None]
@@ -114,11 +114,14 @@ def align_phase(phase: Tensor, wave: Tensor, hop: int) -> Tensor:
     The high frequencies of a voice peak when the glottis closes. Demodulating their energy at F0 tells where in the
     period that is, whatever the recording's polarity.
     """
-    energy = F.pad(wave.diff(n=2), (2, 0)).square().unflatten(1, (-1, hop))  # (B, T - 1, hop)
+    high_passed = F.pad(wave.diff(n=2), (2, 0))
+    energy = high_passed.square().unflatten(1, (-1, hop))  # (B, T - 1, hop)
     energy = energy / (energy.mean(2, keepdim=True) + 1e-9).sqrt()  # so that loud frames do not drown the rest
     angle = 2 * math.pi * phase.view_as(energy)
     phasor = torch.stack([(energy * angle.sin()).sum(2), (energy * angle.cos()).sum(2)], 1)  # (B, 2, T - 1)
-    phasor = F.avg_pool1d(F.avg_pool1d(phasor, 3, stride=1, padding=1), 4, stride=1, padding=2)  # (B, 2, T)
+    # Smooth it over six hops. The even width moves it from the T - 1 hops to the T frames at their ends.
+    phasor = F.avg_pool1d(phasor, 3, stride=1, padding=1)
+    phasor = F.avg_pool1d(phasor, 4, stride=1, padding=2)  # (B, 2, T)
     offset = torch.atan2(phasor[:, 0], phasor[:, 1]) / (2 * math.pi)  # in cycles
     steps = F.pad(offset, (1, 0)).diff()
     unwrapped = (steps - steps.round()).cumsum(1)
@@ -295,7 +298,7 @@ class SourceFilter(nn.Module):
         """(B, T, P) -> (B, T): the mean within a semitone of the likeliest class, so that no other octave pulls."""
         offsets = torch.arange(-4, 5, device=logits.device)
         near = (logits.argmax(2, keepdim=True) + offsets).clamp(0, PITCH_CLASSES - 1)  # (B, T, 9)
-        weights = logits.detach().gather(2, near).softmax(2)
+        weights = logits.detach().gather(2, near).softmax(2)  # only the pitch loss trains the pitch network
         return 2 ** (weights * self.class_octaves[near]).sum(2)
 
     def pitch(self, mel: Tensor) -> Tensor:
@@ -324,7 +327,7 @@ class SourceFilter(nn.Module):
         pulse_ripple = (pulse_mel / exact_product(pulse_mel, self.to_envelope) + 0.05).log()
         octaves = (f0_hz[..., None] / 150).log2()
         features = [mel - (envelope + level) / 2, pulse_ripple / 2, level / 2 + 2, octaves]  # each about ±1
-        corrections = self.filter_network(torch.cat(features, 2))  # (B, T, 4M)
+        corrections = self.filter_network(torch.cat(features, 2))  # (B, T, 2 times × 2 sources × M)
 
         # Each frame has a filter for its own centre, and one for the point halfway from the frame before.
         halfway = (envelope + envelope.roll(1, dims=1)) / 2
@@ -381,7 +384,7 @@ class SourceFilter(nn.Module):
 
         F0 (B, T), the pulses' phase (B, N) and the white noise (B, N) are found or drawn unless they are given.
         `smooth` is for a mel that a model has predicted. Its harmonics are blurred, and matching them would fill the
-        gaps between ours with noise, so only its envelope is matched.
+        gaps between ours with noise, so only its envelope is matched, once, whatever `rounds` is.
         """
         f0_hz = self.pitch(mel) if f0_hz is None else f0_hz
         phase = self.phase(f0_hz) if phase is None else phase

@@ -1,0 +1,127 @@
+"""Voice conversion: its batches, its pitch, and what `convert` promises."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import scipy.stats
+import soundfile as sf
+import torch
+from conftest import ROOT, train, weights
+
+import train_vc
+from minispeech import audio, checkpoint, convert
+from minispeech.__main__ import main
+from minispeech.convert import Converter
+from minispeech.data import excerpts
+from minispeech.data.corpus import read_corpus
+from minispeech.data.disguises import Disguises
+from minispeech.errors import InputError
+from minispeech.features import MELS
+from minispeech.models import vc
+
+
+@pytest.fixture(scope="module")
+def converter(trained):
+    return Converter(trained("vc"))
+
+
+def test_interpolation_and_the_loss_match_their_formulas():
+    x, positions = torch.randn(1, 9, 1), torch.tensor([-1, 0, 0.25, 3.5, 8, 8.7])
+    np.testing.assert_allclose(
+        vc.interpolate(x, positions).ravel(), np.interp(positions, range(9), x.ravel()), atol=1e-6
+    )
+    model = vc.Decoder(n_mels=2, width=2)
+    model.mel_std[:] = torch.tensor([1.0, 4.0])
+    assert float(model.loss(torch.zeros(1, 3, 2), torch.tensor([1.0, -2.0]).expand(1, 3, 2))) == (1 + 2 / 4) / 2
+
+
+def test_the_melody_moves_into_the_targets_range():
+    model = vc.Decoder(n_speakers=2, width=2)
+    model.pitch_centre[1], model.pitch_spread[1] = np.log2(220 / 150), 0.25
+    source = 100 * 2 ** (0.2 * torch.randn(4000))
+    source[::4] = 0
+    moved = model.move_pitch(source, speaker=1, semitones=12)
+    assert torch.equal(moved == 0, source == 0) and scipy.stats.spearmanr(moved, source)[0] > 0.999
+    assert float(moved[moved > 0].median()) == pytest.approx(440, rel=0.01)
+    assert float(moved[moved > 0].log2().std()) == pytest.approx(0.25, rel=0.05)
+
+
+@pytest.mark.parametrize("name", ["16k", "hifigan"])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_disguised_excerpt_stays_in_time_with_its_mel(seed, name, corpus):
+    settings, speakers = MELS[name], [f"v{n}" for n in range(1, 9)]
+    clips = excerpts.load(read_corpus(corpus), settings.rate)
+    source = Disguises(clips, settings, "normalised", speakers, batch_size=6, frames=100, speed_range=0.3)
+    batch = source.batch(0, 0, 0, np.random.default_rng(seed))
+    assert batch.f0_hz.shape == batch.mels.shape[:2] == (6, 100)
+    heard = torch.nn.functional.avg_pool1d(batch.features.amax(1, keepdim=True), 2).mT  # a level for each unit
+    levels = batch.mels.amax(2).clamp(min=-4).ravel()
+    agreement = [np.corrcoef(vc.interpolate(heard, batch.positions + n).ravel(), levels)[0, 1] for n in (0, -2, 2)]
+    assert agreement[0] == max(agreement) > 0.4
+
+
+def test_the_encoder_is_kept_as_it_was_and_each_voice_gets_its_pitch(trained):
+    saved, original = weights(trained("vc")), weights(ROOT / "tests/checkpoints/format-1/cpc.pt")
+    assert all(torch.equal(saved[name], tensor) for name, tensor in original.items() if name.startswith("encoder."))
+    np.testing.assert_allclose(150 * 2 ** saved["decoder.pitch_centre"][:4], [95, 210, 125, 250], rtol=0.05)
+
+
+def test_timing_is_kept_and_silence_stays_silent(converter, speech):
+    hiss = np.random.default_rng(0).normal(0, 2e-4, 32000)
+    wave = converter(np.r_[hiss, speech, hiss, speech[:20001]], 16000, "v2")
+    assert len(wave) == 64000 + len(speech) + 20001 and wave[36000:60000].std() > 1e-3
+    assert not wave[:28000].any() and not wave[32000 + len(speech) + 4000 : 60000 + len(speech)].any()
+    for quiet in (np.zeros(16000), hiss, np.zeros(0), np.ones(3)):
+        assert np.array_equal(converter(quiet, 16000, "v2"), np.zeros(len(quiet)))
+
+
+def test_the_sources_level_does_not_matter(converter, speech):
+    np.testing.assert_allclose(converter(speech / 1024, 16000, "v2"), converter(speech, 16000, "v2"), atol=1e-4)
+
+
+def test_a_long_recording_is_cut_in_its_pauses_as_it_arrives():
+    rng = np.random.default_rng(0)
+    wave = np.concatenate([np.r_[rng.normal(0, 0.1, rng.integers(16000, 90000)), np.zeros(4000)] for _ in range(30)])
+    blocks = iter(np.array_split(wave.astype(np.float32), 100))
+    stream = convert._pieces(blocks, MELS["16k"])
+    pieces = [next(stream)]
+    assert blocks.__length_hint__() > 60
+    pieces += stream
+    np.testing.assert_allclose(np.concatenate(pieces), wave, atol=1e-7)
+    assert all(5 <= len(piece) / 16000 <= 25 for piece in pieces) and not any(p[-500:].any() for p in pieces)
+
+
+def test_the_command_and_evaluate(trained, corpus, speech, tmp_path, capsys):
+    sf.write(tmp_path / "a.flac", audio.resample(np.c_[speech, speech], 16000, 48000), 48000)
+    command = ["convert", str(trained("vc")), str(tmp_path / "a.flac"), "--speaker", "v2", "--out"]
+    results = []
+    for index, flags in enumerate([[], ["--pitch", "3"], ["--vocoder", "griffin-lim"]]):
+        main([*command, str(tmp_path / str(index)), *flags])
+        results.append(audio.read(tmp_path / f"{index}/a.wav")[0])
+    assert {len(wave) for wave in results} == {len(speech)} and len({wave.tobytes() for wave in results}) == 3
+    main(["evaluate", str(trained("vc")), "--data", str(corpus / "v1/wavs/003.wav")])
+    scores = json.loads(capsys.readouterr().out)
+    assert scores["recordings"] == 1 and -1 < scores["content_similarity"] < 1
+
+
+def test_a_wrong_speaker_or_no_encoder_is_refused(converter, corpus, tmp_path, capsys):
+    with pytest.raises(InputError, match="choose --speaker from 'v1'"):
+        converter(np.zeros(100), 16000, "ann")
+    with pytest.raises(SystemExit, match="2"):
+        train_vc.main(["--data", str(corpus), "--out", str(tmp_path)])
+    assert "train_cpc.py" in capsys.readouterr().err
+
+
+def test_init_adds_a_voice_and_discrete_units_work(corpus, speech, tmp_path):
+    base = train("vc", corpus, tmp_path / "base", "--steps", 1, "--input", "units") / "best.pt"
+    shutil.copytree(corpus / "v4", tmp_path / "data/ann")
+    shutil.copytree(corpus / "v1", tmp_path / "data/v1")
+    flags = f"--data {tmp_path / 'data'} --init {base} --out {tmp_path / 'new'} --steps 1 --lr 1e-9 --batch-size 2"
+    train_vc.main(flags.split())
+    new = checkpoint.load(tmp_path / "new/best.pt")
+    assert new["config"]["input"] == "units" and new["config"]["speakers"] == ["ann", "v1"]
+    torch.testing.assert_close(new["model"]["decoder.speakers.weight"][1], weights(base)["decoder.speakers.weight"][0])
+    assert 150 * 2 ** float(new["model"]["decoder.pitch_centre"][0]) == pytest.approx(250, rel=0.05)
+    assert Converter(tmp_path / "new/best.pt")(speech, 16000, "ann").any()
