@@ -11,7 +11,7 @@ in the ZeroSpeech 2020 challenge". Equation numbers are those of the two papers 
 
 Departures:
 - Codes start from data, and dead ones are revived. `revive=False` turns that off.
-- The K steps predicted from one position share their drawn negatives, and none of their targets' times is drawn.
+- The K steps predicted from one position share their drawn negatives: see `score_shared_negatives`.
 - In distributed training, the codebook's averages are taken over all ranks.
 Options, which the `small` preset and its recipe use:
 - `spherical` puts the encoder's vectors on a sphere.
@@ -198,7 +198,7 @@ class CPCLoss(nn.Module):
         c_dim: int = 256,
         n_steps: int = 6,
         n_negatives: int = 17,  # 0 takes all of the speaker's frames in the batch
-        spare: int = 0,  # frames on each side of a target that are never its negatives
+        spare: int = 0,  # frames on each side of a target that are not drawn as its negatives, if the crop has others
     ) -> None:
         super().__init__()
         self.n_negatives = n_negatives
@@ -242,7 +242,10 @@ class CPCLoss(nn.Module):
 def score_given_negatives(
     predicted: Tensor, z: Tensor, n_crops: int, negatives: tuple[Tensor, Tensor]
 ) -> tuple[Tensor, Tensor]:
-    """The paper's form, where every step has negatives of its own: scores (B, P, K, 1 + N), the target's first."""
+    """The paper's form, where every step has negatives of its own: scores (B, P, K, 1 + N), the target's first.
+
+    It serves a caller who passes `negatives`, to repeat another program's draw; `spare` does not apply to them.
+    """
     crop, frame = (index.permute(1, 3, 0, 2) for index in negatives)  # (B, P, K, N)
     own_crop = torch.arange(len(z), device=z.device)[:, None, None, None]
     first_crop = own_crop // n_crops * n_crops  # of the same speaker

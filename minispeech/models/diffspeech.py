@@ -20,10 +20,11 @@ Departures from NATSpeech:
 - Log F0 is predicted directly, not as wavelets. Voicing weighs 0.3, not 1, and unvoiced frames have their own bin.
 - Token embeddings are not multiplied by √width, and the encoder's positions have a learnt scale, as the decoder's do.
 - The speaker's embedding is added before the encoder as well as after it.
-- The auxiliary model's mels are standardised, dropout reaches its blocks, and every loss is masked.
+- The auxiliary model's mels are standardised, dropout reaches its attention blocks, and every loss is masked.
 Options, all but the last of which the `small` preset uses:
 - `mixer="conv"` puts depthwise convolutions in place of self-attention. See `ConvStack`.
-- `residual_std` has DiffNet only correct a linear guess of the noise, so it is useful at once. See `corrected_guess`.
+- `residual_std` has DiffNet only correct a linear guess of the noise, so it is useful at once. Its condition is
+  then the smooth mel, in place of the text and pitch. See `corrected_guess`.
 - `symbol_dropout` hides whole symbols in training, and `temperature` scales the noise of synthesis.
 - `sampling_steps` takes fewer steps, by DDIM.
 
@@ -69,7 +70,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         denoiser_width=128,
         denoiser_layers=4,
         dilation_cycle=2,
-        shallow_steps=20,
+        shallow_steps=20,  # ᾱ is 0.89 there
         residual_std=0.12,
         temperature=0.8,
     ),
@@ -77,7 +78,9 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 STAGES = ("auxiliary", "diffusion", "both")
-FIRST_BETA, LAST_BETA = 1e-4, 0.06  # the variance schedule β is linear between them
+# The variance schedule β is linear between these. Checkpoints do not hold it, so a change spoils the older ones.
+FIRST_BETA = 1e-4
+LAST_BETA = 0.06
 
 DURATION_WEIGHT = 0.1  # of that loss; those not named here weigh 1
 VOICING_WEIGHT = 0.3
@@ -86,7 +89,8 @@ FIRST_DURATION = 3  # about the frames that an untrained model gives a token
 
 REFERENCE_HZ = 150  # pitch is predicted in octaves above this
 PITCH_BINS = 256  # bin 0 is unvoiced, and the rest are even on the mel scale
-LOWEST_HZ, HIGHEST_HZ = 50, 900
+LOWEST_HZ = 50
+HIGHEST_HZ = 900
 
 
 class Synthesis(NamedTuple):
@@ -141,7 +145,7 @@ class DiffSpeech(nn.Module):
         denoiser_layers: int = 20,
         dilation_cycle: int = 1,
         diffusion_steps: int = 100,
-        shallow_steps: int = 71,  # k: synthesis noises the auxiliary mel this far
+        shallow_steps: int = 71,  # k: synthesis noises the auxiliary mel this far, to ᾱ = 0.22
         residual_std: float = 0.0,  # how far real mels lie from auxiliary ones, with mels scaled to ±1; 0 is off
         temperature: float = 1.0,  # scales the noise that synthesis draws
     ) -> None:
@@ -343,7 +347,7 @@ class DiffNet(nn.Module):
         nn.init.zeros_(self.out.weight)
 
     def forward(self, noisy_mel: Tensor, step: Tensor, condition: Tensor, mask: Tensor | None = None) -> Tensor:
-        """(B, M, T), (B,), (B, W, T) -> the noise (B, M, T). `mask` (B, T, 1) is false on padding."""
+        """(B, M, T), (B,), (B, condition_width, T) -> the noise (B, M, T). `mask` (B, T, 1) is false on padding."""
         x = self.input(noisy_mel.mT).relu()  # (B, T, width)
         step_embedding = self.step(sinusoids(step, x.shape[2]).to(x.dtype))[:, None]  # (B, 1, width): E_t
         if mask is None:
@@ -418,7 +422,7 @@ class FastSpeech(nn.Module):
         self.decoder = (
             FFTStack(decoder_layers, width, hidden_width, dropout=dropout)
             if mixer == "attention"
-            else ConvStack(decoder_layers, width, hidden_width, dropout=0.0, kernel=7)
+            else ConvStack(decoder_layers, width, hidden_width, dropout=0.0, kernel=7)  # only the encoder has dropout
         )
         self.to_mel = nn.Linear(width, n_mels)
         nn.init.normal_(self.pitches.weight, std=0.1)
@@ -773,7 +777,10 @@ class Conv(nn.Conv1d):
 
 
 def can_denoise(model: DiffSpeech) -> Tensor:
-    """Whether the denoiser has had an update. Its last layer starts at zero, so any copy of the weights can tell."""
+    """Whether the denoiser has had an update. Its last layer starts at zero, so any copy of the weights can tell.
+
+    The buffer is for a checkpoint that says so although the layer is still zero.
+    """
     return model.denoiser.out.weight.any() | model.denoiser_trained.bool()
 
 

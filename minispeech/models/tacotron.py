@@ -15,11 +15,11 @@ Departures from the paper, as in ttslearn:
 Departures from both:
 - Padding reaches no convolution or batch statistic.
 - Mels are standardised inside the model, and the postnet's correction starts small.
-- A guided-attention loss is added (Tachibana et al. 2018).
+- Location attention gets a guided-attention loss (Tachibana et al. 2018).
 - Prenet dropout runs once a layer (twice in ttslearn), and in synthesis a batch shares its seeded masks.
 An option, which the `small` preset uses:
-- `attention="window"` is hard monotonic attention, after He et al. 2019. It aligns in seconds, and in training no
-  step waits for the one before. See `WindowDecoder`.
+- `attention="window"` is hard monotonic attention, after He et al. 2019. It aligns in seconds, and in training
+  each LSTM runs over all steps in one call. It has no guided-attention loss and no zoneout. See `WindowDecoder`.
 
 Axes: B batch, N tokens, T frames, S = T / r decoder steps, M mels, W memory width. Token 0 is padding.
 
@@ -59,7 +59,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         postnet_layers=3,
         dropout=0.3,
         prenet_dropout=0.65,
-        zoneout=0.0,
+        zoneout=0.0,  # only location attention has it
     ),
     "paper": {},
 }
@@ -195,6 +195,7 @@ class Tacotron2(nn.Module):
         predicted = self._teacher_force(tokens, token_lengths, target, mel_lengths, speakers)
 
         mel_error = (predicted.before - target).square() + (predicted.after - target).square()  # (B, T, M)
+        # Padding is masked below, so each sentence has one frame whose label is 1.
         stop_error = F.binary_cross_entropy_with_logits(predicted.stop_logits, stops.to(target), reduction="none")
         frame_mask = length_mask(mel_lengths, mels.shape[1])
         losses = dict(mel=masked_mean(mel_error.mean(2), frame_mask), stop=masked_mean(stop_error, frame_mask))
