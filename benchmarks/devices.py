@@ -61,6 +61,7 @@ COMPARED_STEPS = 4
 FP16_LOSS_SCALE = (
     2.0**8
 )  # from its usual start the first updates overflow and are skipped, and nothing could be compared
+INTERRUPTED = (130, 143)  # the exit codes after Ctrl-C and SIGTERM
 TIMED_S = 1.0
 MIN_TIMED_STEPS, MAX_TIMED_STEPS = 2, 50
 
@@ -94,6 +95,8 @@ def run(command: str, places: dict[str, Path]) -> None:
         with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
             main(words if is_script else [name, *words])
     except (Exception, SystemExit) as error:
+        if isinstance(error, SystemExit) and error.code in INTERRUPTED:
+            raise
         print(printed.getvalue(), file=sys.stderr)
         raise RuntimeError(f"{name}: {error!r}") from error
 
