@@ -6,6 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,7 +16,7 @@ from minispeech.data.clips import Clips
 from minispeech.data.kept import show_trimming
 from minispeech.data.sentences import SentenceBatch, SentenceBatches
 from minispeech.errors import InputError, clean_exit
-from minispeech.features import MELS, MelSettings, griffin_lim
+from minispeech.features import MELS, MelSettings
 from minispeech.models import diffspeech, tacotron
 from minispeech.models.diffspeech import DiffSpeech
 from minispeech.models.tacotron import Tacotron2
@@ -23,6 +24,7 @@ from minispeech.pictures import save_picture
 from minispeech.script import Run
 from minispeech.text import Tokenizer
 from minispeech.trainer import Trainer
+from minispeech.vocode import choose_vocoder
 
 Model = Tacotron2 | DiffSpeech
 MODELS = {"tacotron": (Tacotron2, tacotron.PRESETS), "diffspeech": (DiffSpeech, diffspeech.PRESETS)}
@@ -155,10 +157,12 @@ def compute_losses(model: Model, batch: SentenceBatch, stage: str) -> tuple[dict
 def save_sample(trainer: Trainer, model: Model, batch: SentenceBatch, alignment: Tensor, settings: MelSettings) -> None:
     """Speak the batch's last sentence with no teacher, and draw it under the recording."""
     mels, _, own_alignment, *_ = model.generate(batch.tokens[-1:], batch.token_lengths[-1:], batch.speakers[-1:])
-    wave = griffin_lim(mels[0], settings).nan_to_num(0, 0, 0)  # a wild sample must not end the run
+    to_wave = choose_vocoder(None, settings)
+    mel = mels[0].float().cpu().nan_to_num()  # a wild sample must not end the run
+    wave = np.nan_to_num(to_wave(mel)).clip(-1, 1)
     with trainer.samples() as folder:
         stem = folder / f"{trainer.steps_done:08d}"
-        audio.write(stem.with_suffix(".wav"), wave.numpy(), settings.rate)
+        audio.write(stem.with_suffix(".wav"), wave, settings.rate)
         save_picture(stem.with_suffix(".png"), batch.mels[-1], alignment[-1], mels[0], own_alignment[0])
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from . import audio, checkpoint
 from .data import crops
+from .data.clips import speaker_id
 from .data.corpus import read_corpus
 from .data.disguises import encoder_features, unit_positions
 from .data.excerpts import LOWEST_HZ
@@ -20,7 +21,6 @@ from .errors import InputError, warn
 from .features import MelSettings, pitch
 from .models.cpc import Encoder
 from .models.vc import Decoder
-from .text import tidy
 from .vocode import choose_vocoder, opening_of
 
 __all__ = ["Converter", "evaluate"]
@@ -111,16 +111,6 @@ class Converter:
         positions = unit_positions(len(f0_hz), self._settings).to(self._device)
         speakers = torch.tensor([target], device=self._device)
         return self._decoder(self._units(wave), positions, f0_hz[None], speakers)[0], f0_hz
-
-
-def speaker_id(speaker: str | None, speakers: list[str]) -> int:
-    """Which of a model's speakers the user means."""
-    if speaker is None and len(speakers) == 1:
-        return 0
-    if speaker is None or tidy(str(speaker)) not in speakers:
-        cause = "this model has several speakers" if speaker is None else f"unknown speaker {speaker!r}"
-        raise InputError(f"{cause}; choose --speaker from {', '.join(map(repr, speakers))}")
-    return speakers.index(tidy(str(speaker)))
 
 
 def _pieces(waves: Iterable[np.ndarray], settings: MelSettings) -> Iterator[np.ndarray]:

@@ -15,13 +15,15 @@ from tqdm import tqdm
 
 from . import checkpoint
 from .data import sentences
+from .data.clips import speaker_id
 from .data.corpus import read_corpus
 from .errors import InputError, warn
-from .features import MelSettings, griffin_lim, pitch
+from .features import MelSettings, pitch
 from .metrics import mel_cepstral_distortion
 from .models.diffspeech import DiffSpeech
 from .models.tacotron import Tacotron2
 from .text import Tokenizer, prose, speakable, tidy
+from .vocode import choose_vocoder
 
 __all__ = ["Synthesizer", "evaluate"]
 
@@ -35,7 +37,7 @@ CLAUSE_MARKS = set(",;:、，；：،")
 QUIET_DB = 25  # how far under a piece's loudest frame the model must fall for it to be a pause
 LEVEL_DB = -22  # of the speech in each sentence of `stream`, against full scale
 MAX_PEAK = 0.99
-MAX_VOCODED_S = 30  # a longer mel is vocoded from pause to pause, to bound the memory
+MAX_VOCODED_S = 30  # a longer mel is vocoded from pause to pause, which bounds Griffin-Lim's memory
 
 
 class _Spoken(NamedTuple):
@@ -46,8 +48,11 @@ class _Spoken(NamedTuple):
 class Synthesizer:
     """`Synthesizer("RUN/best.pt")("Some text.")` gives a wave at `.rate`; `stream` reads a long text aloud.
 
-    `lexicon` is a file or a dict of words with their pronunciations. `speed`, `semitones` and `sampling_steps` (DDIM
-    steps; 0 for no diffusion) are for DiffSpeech alone.
+    `settings` are those of its mels, and `language` is None unless it was trained with --language.
+
+    `vocoder` is a checkpoint or "griffin-lim"; the default is the shipped one if it fits the model's mels, and else
+    Griffin-Lim. `lexicon` is a file or a dict of words with their pronunciations. `speed`, `semitones` and
+    `sampling_steps` (DDIM steps; 0 for no diffusion) are for DiffSpeech alone.
     """
 
     def __init__(
@@ -59,6 +64,7 @@ class Synthesizer:
         speed: float = 1.0,
         semitones: float = 0.0,
         sampling_steps: int | None = None,
+        vocoder: str | Path | None = None,
         lexicon: str | Path | Mapping[str, str] | None = None,
     ) -> None:
         if not 0.1 <= speed <= 10 or (sampling_steps or 0) < 0:
@@ -70,7 +76,7 @@ class Synthesizer:
         self._tokenizer = Tokenizer.from_config(config, lexicon=lexicon)
         with checkpoint.opening(path):
             self._model = checkpoint.build_model(MODELS[config["architecture"]], state, path)
-            self._settings = MelSettings(**config["features"])
+            self.settings = MelSettings(**config["features"])
             self._tokenizer.restore(config)
             self._limit = _piece_limit(config)
             self.speakers: list[str] = config["speakers"]
@@ -79,19 +85,12 @@ class Synthesizer:
 
         self.symbols = self._tokenizer.symbols
         self.language = self._tokenizer.language
-        self.rate = self._settings.rate
+        self.rate = self.settings.rate
         self._model.to(device)
+        self._to_wave = choose_vocoder(vocoder, self.settings, device, seed)
         self._device = device
         self._seed = seed
         self._controls: dict[str, Any] = dict(speed=speed, semitones=semitones, sampling_steps=sampling_steps)
-
-    def _speaker_id(self, speaker: str | None) -> int:
-        if speaker is None and len(self.speakers) == 1:
-            return 0
-        if speaker is None or tidy(str(speaker)) not in self.speakers:
-            cause = "this model has several speakers" if speaker is None else f"unknown speaker {speaker!r}"
-            raise InputError(f"{cause}; choose --speaker from {', '.join(map(repr, self.speakers))}")
-        return self.speakers.index(tidy(str(speaker)))
 
     def can_say(self, line: str) -> bool:
         """Whether the line has anything that this model can speak."""
@@ -105,12 +104,12 @@ class Synthesizer:
             raise InputError(f"{line[:40]!r}: nothing to say; write words in the model's symbols")
         return pieces
 
-    def _generate(self, pieces: list[list[str]], speaker_id: int) -> list[_Spoken]:
+    def _generate(self, pieces: list[list[str]], voice: int) -> list[_Spoken]:
         """Speak the pieces as one batch."""
         rows = [torch.tensor(self._tokenizer.ids(piece)) for piece in pieces]
         tokens = pad_sequence(rows, batch_first=True).to(self._device)  # (B, N)
         token_lengths = torch.tensor([len(row) for row in rows], device=self._device)
-        speakers = torch.full_like(token_lengths, speaker_id)
+        speakers = torch.full_like(token_lengths, voice)
         if isinstance(self._model, DiffSpeech):
             mels, lengths, alignment, _ = self._model.synthesize(
                 tokens, token_lengths, speakers, self._seed, **self._controls
@@ -128,7 +127,7 @@ class Synthesizer:
 
     def _pause(self, seconds: float = PIECE_PAUSE_S) -> Tensor:
         """The mel of digital silence."""
-        settings = self._settings
+        settings = self.settings
         frames = round(seconds * self.rate / settings.hop)
         return torch.full((frames, settings.n_mels), math.log(settings.floor, settings.log_base))
 
@@ -136,12 +135,12 @@ class Synthesizer:
         """A log mel (frames, mels) for each text. A long text is spoken in pieces, with a short pause between them."""
         if isinstance(texts, str):
             raise InputError("mels takes a list of texts; put a single text in one")
-        speaker_id = self._speaker_id(speaker)
+        voice = speaker_id(speaker, self.speakers)
         pieces_of_texts = [self._pieces(line) for line in texts]
 
         all_pieces = [piece for pieces in pieces_of_texts for piece in pieces]
         batches = (all_pieces[start : start + BATCH_SIZE] for start in range(0, len(all_pieces), BATCH_SIZE))
-        spoken = (piece.mel for batch in batches for piece in self._generate(batch, speaker_id))
+        spoken = (piece.mel for batch in batches for piece in self._generate(batch, voice))
 
         mels = []
         for pieces in pieces_of_texts:
@@ -151,13 +150,10 @@ class Synthesizer:
             mels.append(torch.cat(parts).numpy())
         return mels
 
-    def _to_wave(self, mel: np.ndarray | Tensor) -> np.ndarray:
-        return griffin_lim(mel, self._settings, seed=self._seed).numpy()
-
     def vocode(self, mel: np.ndarray) -> np.ndarray:
         """The wave of a log mel (frames, mels), with its peak held under full scale."""
         parts = [mel]
-        if len(mel) * self._settings.hop > MAX_VOCODED_S * self.rate:
+        if len(mel) * self.settings.hop > MAX_VOCODED_S * self.rate:
             silent = np.isclose(mel, float(self._pause()[0, 0])).all(1)
             parts = np.split(mel, np.flatnonzero(silent[1:] & ~silent[:-1]) + 1)
         wave = np.concatenate([self._to_wave(part) for part in parts])
@@ -173,7 +169,7 @@ class Synthesizer:
 
         Speakers who record single short sentences hardly stop at a comma, which makes a long one hard to follow.
         """
-        level_db = 20 * (self._settings.log_base**spoken.mel).sum(1).log10()  # (frames,)
+        level_db = 20 * (self.settings.log_base**spoken.mel).sum(1).log10()  # (frames,)
         is_quiet = level_db < level_db.max() - QUIET_DB
         cuts = []
         for place, (symbol, following) in enumerate(itertools.pairwise(piece)):
@@ -187,13 +183,13 @@ class Synthesizer:
         pause = self._pause(PAUSES_S["clause"])
         return torch.cat([part for clause in clauses for part in (pause, clause)][1:])
 
-    def _say_sentence(self, pieces: list[list[str]], speaker_id: int) -> np.ndarray:
+    def _say_sentence(self, pieces: list[list[str]], voice: int) -> np.ndarray:
         parts = []
         for piece in pieces:
-            (spoken,) = self._generate([piece], speaker_id)
+            (spoken,) = self._generate([piece], voice)
             mel = self._with_longer_commas(piece, spoken)
             parts += [self._silence(PAUSES_S["clause"]), self._to_wave(mel)]
-        return _at_even_level(np.concatenate(parts[1:]), self._settings.hop)
+        return _at_even_level(np.concatenate(parts[1:]), self.settings.hop)
 
     def _silence(self, seconds: float) -> np.ndarray:
         return np.zeros(round(seconds * self.rate), np.float32)
@@ -207,7 +203,7 @@ class Synthesizer:
         lines are joined; a blank line ends a paragraph, and one such as `* * *` a section. With `progress` all the
         lines are read first, and a terminal shows a bar.
         """
-        speaker_id = self._speaker_id(speaker)
+        voice = speaker_id(speaker, self.speakers)
         found: Iterable[prose.Sentence] = prose.sentences([text] if isinstance(text, str) else text, self.language)
         if progress:
             found = tqdm(list(found), "speaking", unit=" sentences", leave=False, disable=None)
@@ -224,7 +220,7 @@ class Synthesizer:
                 told.add(doubt)
             if pieces:
                 pause = self._silence(pause_s if has_spoken else 0)
-                yield np.concatenate([pause, self._say_sentence(pieces, speaker_id)])
+                yield np.concatenate([pause, self._say_sentence(pieces, voice)])
                 has_spoken = True
                 pause_s = 0.0
             pause_s = max(pause_s, PAUSES_S[sentence.ends])
@@ -253,7 +249,7 @@ def _at_even_level(wave: np.ndarray, hop: int) -> np.ndarray:
 
 def evaluate(synthesizer: Synthesizer, data: str | Path, cache: str | Path | None = None) -> dict[str, Any]:
     """Speak the corpus's transcripts, and compare with its recordings under dynamic time warping."""
-    settings = synthesizer._settings
+    settings = synthesizer.settings
     corpus = read_corpus(data)
     corpus = replace(corpus, utterances=corpus.test_part())
     clips = sentences.load(corpus, settings, synthesizer._tokenizer, cache)

@@ -16,9 +16,10 @@ from minispeech.__main__ import main
 from minispeech.data import sentences
 from minispeech.data.corpus import read_corpus
 from minispeech.errors import InputError
-from minispeech.features import MELS
+from minispeech.features import MELS, griffin_lim
 from minispeech.synthesize import Synthesizer, _Spoken
 from minispeech.training.logs import read_log
+from minispeech.vocode import SHIPPED, Vocoder
 
 BOTH = pytest.mark.parametrize("model", ["tacotron", "diffspeech"])
 
@@ -285,3 +286,17 @@ def test_a_pause_is_lengthened_only_where_the_model_made_one_at_a_comma(trained)
 def test_each_frame_knows_its_symbol(trained, model):
     spoken, _ = Synthesizer(trained(model))._generate([list("osa"), list("salo fila")], 0)
     assert len(spoken.path) == len(spoken.mel) and -1 <= spoken.path.min() < spoken.path.max() <= 3
+
+
+def test_the_choice_of_vocoder(trained, corpus, tmp_path, capsys):
+    (mel,) = Synthesizer(trained("diffspeech")).mels(["salo fila"], "v1")
+    by_vocoder = Vocoder().from_mel(mel)
+    choices = {"": by_vocoder, f"--vocoder {SHIPPED}": by_vocoder}
+    choices["--vocoder griffin-lim"] = griffin_lim(mel, MELS["16k"]).numpy()
+    for choice, expected in choices.items():
+        synthesize(trained("diffspeech"), "--text", "salo fila", "--out", tmp_path, *choice.split(maxsplit=1))
+        assert np.corrcoef(sf.read(tmp_path / "0001.wav")[0], expected)[0, 1] > 0.999
+
+    other = train("diffspeech", corpus / "v1", tmp_path / "run", "--steps", 1, "--features", "hifigan") / "best.pt"
+    with pytest.raises(InputError, match="a vocoder for other mels"):
+        Synthesizer(other, vocoder=SHIPPED)

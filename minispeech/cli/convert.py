@@ -4,7 +4,8 @@ import argparse
 from typing import Any
 
 from .. import audio, convert, flags
-from ..convert import Converter, speaker_id
+from ..convert import Converter
+from ..data.clips import speaker_id
 from ..data.corpus import Utterance
 from ..errors import say
 from . import inputs, options

@@ -6,11 +6,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from tqdm import tqdm
 
 from .. import audio, flags, synthesize
 from ..data.corpus.lists import read_lines
+from ..data.mel_files import save_mel
 from ..errors import InputError, say
 from ..synthesize import Synthesizer
 from . import options
@@ -19,7 +19,7 @@ from .outputs import Outputs
 SAMPLING_STEPS: options.Option = dict(
     type=flags.WHOLE, metavar="N", help="DiffSpeech: DDIM steps; 0 is no diffusion (default: the full sampler)"
 )
-EVALUATE_FLAGS = {"--sampling-steps": SAMPLING_STEPS}
+EVALUATE_FLAGS = {"--sampling-steps": SAMPLING_STEPS, "--vocoder": options.VOCODER}
 STANDARD_INPUT = "-"
 NUMBERED = re.compile(r"\d{4,}\.(wav|npy)")
 
@@ -38,6 +38,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     source.add_argument("--text", help="what to say")
     source.add_argument("--text-file", metavar="FILE", help="what to say; - is standard input")
     add("--speaker", help="whose voice (default: the only one)")
+    add("--vocoder", **options.VOCODER)
     add("--lexicon", type=Path, metavar="FILE", help="lines of a word and how to say it (default: those of training)")
     add("--speed", type=flags.POSITIVE, default=1.0, help="DiffSpeech: times the usual rate of speech (default: 1)")
     add("--pitch", type=flags.number(float, -24, 24), default=0.0, help="DiffSpeech: semitones up or down (default: 0)")
@@ -78,7 +79,7 @@ def _write_lines(
             for (path, _), mel in zip(batch, mels, strict=True):
                 audio.write(path, synthesizer.vocode(mel), synthesizer.rate)
                 if args.save_mel:
-                    np.save(path.with_suffix(".npy"), np.ascontiguousarray(mel.T))
+                    save_mel(path.with_suffix(".npy"), mel, synthesizer.settings)
                 bar.update()
 
     if todo:
@@ -100,6 +101,7 @@ def run(args: argparse.Namespace) -> None:
         speed=args.speed,
         semitones=args.pitch,
         sampling_steps=args.sampling_steps,
+        vocoder=args.vocoder,
         lexicon=args.lexicon,
     )
     synthesizer.mels([], args.speaker)  # an unknown speaker is refused before anything is read or written
@@ -107,7 +109,8 @@ def run(args: argparse.Namespace) -> None:
     if not any(line.strip() for line in lines):
         raise InputError(f"{source}: nothing to say; write some words")
 
-    with Outputs(args, inputs=[args.text_file and Path(args.text_file), args.lexicon]) as outputs:
+    inputs = [Path(name) for name in (args.text_file, args.lexicon, args.vocoder) if name]
+    with Outputs(args, inputs=inputs) as outputs:
         if args.out:
             _write_lines(args, synthesizer, lines, source, outputs)
             return
@@ -118,5 +121,5 @@ def run(args: argparse.Namespace) -> None:
 
 
 def evaluate(args: argparse.Namespace) -> dict[str, Any]:
-    synthesizer = Synthesizer(args.checkpoint, args.device, sampling_steps=args.sampling_steps)
+    synthesizer = Synthesizer(args.checkpoint, args.device, sampling_steps=args.sampling_steps, vocoder=args.vocoder)
     return synthesize.evaluate(synthesizer, args.data, args.cache)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import InputError, warn_of_data
+from ..text import tidy
 from .corpus import Utterance
 
 __all__ = ["Clips", "hold_out"]
@@ -86,6 +87,16 @@ class Clips:
         for u, place in zip(self.utterances, self._places, strict=True):
             digest.update(ascii((u.name, u.speaker, u.text, u.label, u.start_s, u.end_s, place.checksum)).encode())
         return f"{len(self)} clips, digest {digest.hexdigest()[:12]}"
+
+
+def speaker_id(speaker: str | None, speakers: list[str]) -> int:
+    """Which of a model's speakers the user means."""
+    if speaker is None and len(speakers) == 1:
+        return 0
+    if speaker is None or tidy(str(speaker)) not in speakers:
+        cause = "this model has several speakers" if speaker is None else f"unknown speaker {speaker!r}"
+        raise InputError(f"{cause}; choose --speaker from {', '.join(map(repr, speakers))}")
+    return speakers.index(tidy(str(speaker)))
 
 
 def voice(utterance: Utterance) -> str:
