@@ -38,7 +38,7 @@ RECIPES = {
     ),
 }
 DEMO_KEYWORD = "minami"
-WORD_FINDER = 2  # how words are cut out of their recordings. A run that recorded none goes on with 1.
+WORD_FINDER = 2  # the version of the rule that cuts words out of recordings; a run whose config lacks it uses 1
 VALID_FALSE_ALARMS = 2  # validation has enough scenes to expect this many,
 VALID_SCENES_PER_SPEECH = 3  # but uses each stretch of held-out speech at most this often
 MIN_VALID_BATCHES = 8
@@ -137,6 +137,7 @@ def validate(trainer: Trainer, model: DFSMN, valid_set: Scenes, args: argparse.N
     best_rows = []
     for index, (features, labels) in enumerate(trainer.held_out(valid_set)):
         logits = model(features)
+        # The frame loss alone picks best.pt.
         rows.append((labels.numel(), dict(loss=frame_loss(logits, labels))))
         batch_said = spoken(labels, logits.shape[2], args.states)  # (B, K)
         scores, _ = keyword_scores(logits.log_softmax(2), args.states)  # (B, T, K)
@@ -147,7 +148,8 @@ def validate(trainer: Trainer, model: DFSMN, valid_set: Scenes, args: argparse.N
     said = np.array(trainer.gather(said_rows))  # (scenes, K), of all ranks
     best = np.array(trainer.gather(best_rows))
 
-    # The keywords share the allowed false alarms equally. The thresholds are saved with the weights.
+    # The keywords share the allowed false alarms equally. The hours are those of all the scenes, as in a stream where
+    # some of the time goes to keywords. The thresholds are saved with the weights.
     hours = valid_set.hours * len(said) / (len(valid_set) * valid_set.batch_size)
     allowed = args.false_alarms * hours / len(args.keywords)
     negatives = best[~said.any(1)]

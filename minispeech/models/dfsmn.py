@@ -38,10 +38,11 @@ __all__ = ["DFSMN", "PRESETS", "class_names", "detection_loss", "frame_loss", "k
 
 PRESETS: dict[str, dict[str, Any]] = {
     "small": dict(width=152, memory_width=80, left=6, right=1, n_units=5, select_after=0, residual=True),
+    # ModelScope's V2:
     "paper": dict(width=144, memory_width=68, left=16, right=1, n_units=5, select_after=4, residual=False),
 }
 MIN_STD = 0.1  # so that a feature which never varies is not blown up
-MAX_GAP_ROWS = 12  # frames between two states of a keyword, in training and in detection
+MAX_GAP_ROWS = 12  # frames between two states of a keyword: 0.48 s at the scripts' 25 frames a second
 FALSE_ALARM_WEIGHT = 5  # in misses: keywords are far rarer in use than in training
 CERTAIN_LOG_ODDS = 20  # above this, 1 - p equals exp(-log odds) to nine digits
 
@@ -116,7 +117,7 @@ class DFSMN(nn.Module):
         left: int = 20,  # frames of memory, the present one included
         right: int = 1,  # frames of look-ahead in each unit
         n_units: int = 5,
-        select_after: int = 0,  # the microphones merge after this unit
+        select_after: int = 0,  # the microphones merge after this unit, counted from 0
         residual: bool = False,
     ) -> None:
         super().__init__()
@@ -138,7 +139,7 @@ class DFSMN(nn.Module):
         for index, unit in enumerate(self.units):
             h = unit(h)
             if index == self.select_after and n_mics > 1:
-                h = h.unflatten(0, (-1, n_mics)).amax(1)  # (B, T, width): channel selection
+                h = h.unflatten(0, (-1, n_mics)).amax(1)  # (B, T, width): channel selection, as in `stream`
         return self.decision(h)
 
     def standardize(self, sample: Tensor) -> None:
