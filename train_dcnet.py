@@ -47,7 +47,7 @@ RECIPES = {
     ),
 }
 SPECTRA = {
-    "small": Spectra(n_fft=384, hop=192, normalise=True, knee_hz=1200, shifts=2),
+    "small": Spectra(n_fft=384, hop=192, normalise=True, knee_hz=1200),
     "paper": Spectra(),
 }
 SOLO_WEIGHT = 0.2

@@ -32,6 +32,7 @@ OVERLAP_S = 0.75
 ANCHOR_S = 1.0
 RIVAL_WEIGHT = 0.5  # how much the other speakers in a piece count against it as an anchor
 MAX_SPEAKERS = 6  # every order of the outputs is tried in each window
+MAX_PASSES = 8
 CARRIED_SHARE = 0.25  # the top part of the heard band, whose masks serve for all that lies above it
 SOLO_SMOOTHING_S = 0.75
 SOLO_RANGE = (0.2, 0.5)  # of its probability: a frame begins to go to one speaker whole, and wholly does
@@ -55,7 +56,14 @@ class WindowSeparator:
     """
 
     def __init__(
-        self, model: DCNet, config: dict[str, Any], *, speakers: int | None = None, hard: bool = False, seed: int = 0
+        self,
+        model: DCNet,
+        config: dict[str, Any],
+        *,
+        speakers: int | None = None,
+        hard: bool = False,
+        seed: int = 0,
+        passes: int = 1,
     ) -> None:
         self._model = model
         self._spectra = Spectra(**config["features"])
@@ -63,6 +71,7 @@ class WindowSeparator:
         self._speakers = speakers or config["n_speakers"]
         self._hard = hard
         self._seed = seed
+        self._passes = passes
 
     def __call__(self, wave: Tensor) -> Window:
         """Separate (samples,), which lie on the model's device."""
@@ -71,14 +80,13 @@ class WindowSeparator:
         total = self._spectra.apply_masks(masks, wave).cpu().numpy()
 
         # Frames that lie elsewhere make other mistakes, so the mean of several passes is better than one.
-        n_passes = 1 if self._hard else self._spectra.shifts
-        for index in range(1, n_passes):
-            shift = index * self._spectra.hop // n_passes
+        for index in range(1, self._passes):
+            shift = index * self._spectra.hop // self._passes
             shifted = F.pad(wave, (shift, 0))
             shifted_masks, _ = self._masks(shifted)
             outputs = self._spectra.apply_masks(shifted_masks, shifted)[:, shift:].cpu().numpy()
             total += outputs[_matching_order(total, outputs)]
-        return Window(total / n_passes, masks.cpu().numpy(), solo)
+        return Window(total / self._passes, masks.cpu().numpy(), solo)
 
     @torch.no_grad()
     def _masks(self, wave: Tensor) -> tuple[Tensor, Heads]:
@@ -170,21 +178,33 @@ class Separator:
     """`Separator("RUN/best.pt")(wave, rate)` gives (speakers, samples), with the input's rate, length, level and band.
 
     `speakers` is how many outputs there are (default: as in training). `hard` gives each bin to one of them, and
-    `seed` is for k-means. The outputs sum to the input, less its noise if the model was trained on noise.
+    `seed` is for k-means. `passes` averages that many separations, with their frames a fraction of a hop apart. The
+    outputs sum to the input, less its noise if the model was trained on noise.
     """
 
     def __init__(
-        self, path: str | Path, device: str = "cpu", *, speakers: int | None = None, hard: bool = False, seed: int = 0
+        self,
+        path: str | Path,
+        device: str = "cpu",
+        *,
+        speakers: int | None = None,
+        hard: bool = False,
+        seed: int = 0,
+        passes: int = 1,
     ) -> None:
         if speakers is not None and not 2 <= speakers <= MAX_SPEAKERS:
             raise InputError(f"cannot separate {speakers} speakers; give 2 to {MAX_SPEAKERS}")
+        if not 1 <= passes <= MAX_PASSES:
+            raise InputError(f"cannot make {passes} passes; give 1 to {MAX_PASSES}")
+        if hard and passes > 1:
+            raise InputError("the mean of several passes is no hard mask; ask for one or the other")
         state = upstream.load(path, "dcnet")
         model = checkpoint.build_model(DCNet, state, path).to(device)
         with checkpoint.opening(path):
             config = state["config"]
             self._spectra = Spectra(**config["features"])
             self.speakers: int = speakers or config["n_speakers"]
-            self._window = WindowSeparator(model, config, speakers=self.speakers, hard=hard, seed=seed)
+            self._window = WindowSeparator(model, config, speakers=self.speakers, hard=hard, seed=seed, passes=passes)
         self._device = device
         self._hard = hard
         self._denoises = model.gain is not None

@@ -103,6 +103,15 @@ def test_the_outputs_sum_to_a_full_band_input_however_it_is_cut(trained):
     np.testing.assert_allclose(np.concatenate(list(blocks)).T, whole, atol=2e-3)
 
 
+def test_several_passes_are_matched_before_they_are_averaged(trained):
+    separator = Separator(trained("dcnet"), passes=4)
+    separator._window._model = Fickle(separator._spectra)
+    sources = np.stack([tone(300, 2, 8000), tone(3000, 2, 8000)])
+    outputs = separator(sources.sum(0), 8000)
+    assert min(max(si_sdr(output, source) for output in outputs) for source in sources) > 30
+    np.testing.assert_allclose(outputs.sum(0), sources.sum(0), atol=1e-3)
+
+
 def test_noise_goes_to_no_speaker_even_above_the_models_band(trained):
     speech = tone(300, 6, 16000)
     noise = tone(3400, 6, 16000) + tone(6000, 6, 16000)

@@ -9,7 +9,7 @@ import numpy as np
 from .. import audio, flags, separate
 from ..data.corpus import Utterance
 from ..errors import InputError, say
-from ..separate import DEFAULT_SNR_DB, MAX_SPEAKERS
+from ..separate import DEFAULT_SNR_DB, MAX_PASSES, MAX_SPEAKERS
 from . import inputs, options
 from .inputs import Output
 from .outputs import Outputs
@@ -34,13 +34,16 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--seed", **options.SEED)
     add("--speakers", type=flags.number(int, 2, MAX_SPEAKERS), metavar="N", help="how many (default: as in training)")
     add("--hard", action="store_true", help="give each bin to one speaker (default: soft masks)")
+    add("--passes", type=flags.number(int, 1, MAX_PASSES), default=1, metavar="N", help="to average (default: 1)")
     add("--masks", action="store_true", help="also write STEM_masks.npy: speakers, frames, bins (default: off)")
     add("--picture", action="store_true", help="also draw the first 4 s as STEM.png (default: off)")
     add("--overwrite", **options.OVERWRITE)
 
 
 def run(args: argparse.Namespace) -> None:
-    separator = separate.Separator(args.checkpoint, args.device, speakers=args.speakers, hard=args.hard, seed=args.seed)
+    separator = separate.Separator(
+        args.checkpoint, args.device, speakers=args.speakers, hard=args.hard, seed=args.seed, passes=args.passes
+    )
 
     def work(utterance: Utterance, output: Output) -> None:
         # Every path is claimed before the slow work, so that a refusal comes at once and changes no file.

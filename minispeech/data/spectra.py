@@ -31,7 +31,6 @@ class Spectra:
     hop: int = 64
     normalise: bool = False  # make the features independent of level
     knee_hz: float = 0  # 0 leaves each bin a band of its own
-    shifts: int = 1  # separation averages this many passes, with the frames a fraction of a hop apart
 
     def at_rate(self, rate: int) -> "Spectra":
         """The same, with frames that last as long at another rate."""
