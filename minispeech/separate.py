@@ -36,7 +36,7 @@ MAX_PASSES = 8
 CARRIED_SHARE = 0.25  # the top part of the heard band, whose masks serve for all that lies above it
 SOLO_SMOOTHING_S = 0.75
 SOLO_RANGE = (0.2, 0.5)  # of its probability: a frame begins to go to one speaker whole, and wholly does
-SWITCH_COST_S = 1.0  # of speech that is clearly another's, which it takes to hand a solo over to them
+SWITCH_COST_S = 0.5  # of speech that is clearly another's, which it takes to hand a solo over to them
 TEST_MIXTURE_S = 4.0
 DEFAULT_SNR_DB = 10.0
 
