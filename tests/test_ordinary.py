@@ -99,6 +99,8 @@ def test_batches_keep_their_type_and_reach_the_device():
     moved = to_device(batch, torch.device("meta"))
     assert (type(moved), type(moved.pair), type(moved.more)) == (Batch, Pair, collections.OrderedDict)
     assert moved.pair.x.is_meta and moved.more["y"][0].is_meta and moved.pair.names == ["a"]
+    packed = to_device(nn.utils.rnn.pack_sequence([ROWS]), torch.device("meta"))
+    assert packed.data.is_meta and packed.batch_sizes.is_cpu
     assert batch.pair.x.is_cpu and batch.more["y"][0].is_cpu
 
 

@@ -39,9 +39,7 @@ def to_device(batch: Any, device: torch.device) -> Any:
         if batch.is_cpu and device.type == "cuda" and not batch.is_sparse:
             return batch.pin_memory().to(device, non_blocking=True)
         return batch.to(device)
-    if isinstance(batch, PackedSequence):  # its batch sizes must stay on the CPU
-        return batch.to(device=device)
-    if isinstance(batch, tuple | list):
+    if isinstance(batch, tuple | list) and not isinstance(batch, PackedSequence):  # which has a `to` of its own
         parts = [to_device(part, device) for part in batch]
         return batch._make(parts) if hasattr(batch, "_make") else parts
     if dataclasses.is_dataclass(batch) and not isinstance(batch, type | Mapping):
