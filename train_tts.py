@@ -42,7 +42,7 @@ SMALL = dict(
 )
 RECIPES = {
     "tacotron small": SMALL,
-    "diffspeech small": dict(SMALL, diffusion_share=0.2),
+    "diffspeech small": dict(SMALL, diffusion_share=0.0),  # through the vocoder, diffusion does not pay in minutes
     "tacotron paper": dict(
         features="ttslearn",
         steps=100_000,
@@ -123,19 +123,21 @@ def prepare(args: argparse.Namespace, run: Run) -> tuple[Clips, Clips, MelSettin
     return train, valid, settings, tokenizer
 
 
-def two_stage_schedule(args: argparse.Namespace, run: Run, began: Callable[[], int]) -> Callable[[int, float], float]:
-    """Each of DiffSpeech's stages has a decay of its own. `began()` is how many steps the first has taken."""
+def two_stage_schedule(
+    args: argparse.Namespace, run: Run, first_stage_steps: Callable[[], int]
+) -> Callable[[int, float], float]:
+    """Each of DiffSpeech's stages has a decay of its own. `first_stage_steps()` counts those taken so far."""
     boundary = 1 - args.diffusion_share
     first = run.schedule()
     second = run.schedule(warmup_steps=0, every_steps=args.diffusion_decay_every or args.decay_every)
     second_peak = (args.diffusion_lr or args.lr) / args.lr
 
     def multiplier(step: int, spent: float) -> float:
-        if spent < boundary and step <= began():
+        if spent < boundary and step <= first_stage_steps():
             return first(step, spent / boundary)
         # A run that is given a larger budget stays in the second stage, though it is back before the boundary.
         spent_of_stage = spent / boundary if spent < boundary else (spent - boundary) / (1 - boundary)
-        return second_peak * second(step - began(), spent_of_stage)
+        return second_peak * second(step - first_stage_steps(), spent_of_stage)
 
     return multiplier
 
@@ -171,6 +173,7 @@ def validate(trainer: Trainer, model: Model, valid_set: SentenceBatches, setting
     rows = []
     for index, batch in enumerate(trainer.held_out(valid_set)):
         losses, alignment = compute_losses(model, batch, stage="both")
+        # mel_error picks best.pt. The second stage leaves the smooth mel as it is, so DiffNet's error counts too.
         scores = dict(loss=sum(losses.values()), mel_error=losses["mel"] + losses.get("diffusion", 0), **losses)
         scores["alignment"] = tacotron.alignment_score(alignment, batch.token_lengths, batch.mel_lengths // valid_set.r)
         rows.append((batch.mel_lengths.sum(), scores))
@@ -195,7 +198,7 @@ def main(argv: list[str] | None = None) -> None:
     train, valid, settings, tokenizer = prepare(args, run)
     speakers = sorted(train.groups(lambda u: u.speaker))
 
-    # Model: it standardises mels itself, by the corpus's statistics.
+    # Model: it standardises mels itself, by the corpus's statistics in its mel_* buffers.
     model_class, presets = MODELS[args.model]
     n_symbols = len(tokenizer.symbols)
     sizes = run.sizes(model_class, presets, n_symbols=n_symbols, n_speakers=len(speakers), n_mels=settings.n_mels)
@@ -226,7 +229,7 @@ def main(argv: list[str] | None = None) -> None:
     has_second_stage = args.model == "diffspeech" and args.diffusion_share > 0
     schedule = run.schedule()
     if has_second_stage:
-        schedule = two_stage_schedule(args, run, began=lambda: trainer.extra.get("first_stage_steps", 0))
+        schedule = two_stage_schedule(args, run, first_stage_steps=lambda: trainer.extra.get("first_stage_steps", 0))
     trainer = run.trainer(model, run.optimizer(model), schedule, config=config, rows=rows)
     if trainer.is_writer and not run.resuming:
         with trainer.samples() as folder:

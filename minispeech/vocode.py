@@ -92,7 +92,8 @@ class Vocoder:
                 natural[natural < math.log(1.01 * settings.floor)] = -np.inf  # the floor stands for silence
                 yield np.column_stack([natural, hz[start : start + BLOCK_FRAMES]])
 
-        return self._waves(blocks(), first_centre=settings.n_fft // 2 - settings.padding)
+        first_centre = settings.n_fft // 2 - settings.padding
+        return self._waves(blocks(), first_centre, smooth=_is_smooth(values, settings))
 
     def __call__(self, wave: np.ndarray, rate: int) -> np.ndarray:
         """A wave through its mel and back: mono, at `self.rate`, and of the same length and level."""
@@ -112,15 +113,15 @@ class Vocoder:
 
         # The floor comes later, once each block has its level, so that a quiet recording loses nothing to it.
         mels = log_mel_stream(counted(), replace(self.settings, floor=0, log_base=math.e, hifigan=False))
-        for wave in self._waves((F.pad(mel, (0, 1)).numpy() for mel in mels), first_centre=0):
+        for wave in self._waves((F.pad(mel, (0, 1)).numpy() for mel in mels), first_centre=0, smooth=False):
             wave = wave[:owed]  # whole frames are a little too long
             owed -= len(wave)
             yield wave
 
-    def _waves(self, blocks: Iterable[np.ndarray], first_centre: int) -> Iterator[np.ndarray]:
+    def _waves(self, blocks: Iterable[np.ndarray], first_centre: int, smooth: bool) -> Iterator[np.ndarray]:
         """Blocks (frames, mels + 1) of natural-log mels and F0 -> a hop of samples for each frame.
 
-        `first_centre` is the sample that the first frame is centred on.
+        `first_centre` is the sample that the first frame is centred on. `smooth` is as for the model.
         """
         hop = self.settings.hop
         width = self.settings.n_mels + 1
@@ -135,11 +136,13 @@ class Vocoder:
                 yield values
                 return
             padded = np.pad(frames, ((edge_frames, edge_frames), (0, 0)), "edge")
-            wave, overlap = self._block(torch.from_numpy(padded)[None].to(self._device), overlap, generator)
+            wave, overlap = self._block(torch.from_numpy(padded)[None].to(self._device), overlap, generator, smooth)
             yield wave[0, first:][: hop * (len(frames) if last else BLOCK_FRAMES)].cpu().numpy()
 
     @torch.no_grad()
-    def _block(self, frames: Tensor, before: _Overlap | None, generator: torch.Generator) -> tuple[Tensor, _Overlap]:
+    def _block(
+        self, frames: Tensor, before: _Overlap | None, generator: torch.Generator, smooth: bool
+    ) -> tuple[Tensor, _Overlap]:
         """(1, T, mels + 1) -> a wave (1, samples) that carries on from the block `before`."""
         hop = self.settings.hop
         join = OVERLAP_FRAMES // 2 * hop
@@ -159,7 +162,7 @@ class Vocoder:
             phase = phase + (before.phase[0, join] - phase[0, join])
             noise[:, : before.noise.shape[1]] = before.noise
 
-        wave = self._model(mel, f0_hz, phase=phase, noise=noise, smooth=_is_smooth(mel, log_floor))
+        wave = self._model(mel, f0_hz, phase=phase, noise=noise, smooth=smooth)
         wave = wave * upsample(audible.to(wave), hop) / log_gain.exp()
         if before:
             shared = before.wave.shape[1]
@@ -185,11 +188,17 @@ def _check_range(mel: np.ndarray, settings: MelSettings) -> None:
         )
 
 
-def _is_smooth(mel: Tensor, log_floor: float) -> bool:
-    """Whether a mel (1, T, mels) lacks the grain of a recording's, as one that a model has predicted does."""
-    grain = mel.diff(n=2, dim=1).diff(n=2, dim=2).abs()  # (1, T - 2, mels - 2)
-    audible = mel[:, 1:-1, 1:-1] > log_floor + 1
-    return bool(grain[audible].mean() < LEAST_GRAIN)
+def _is_smooth(mel: np.ndarray, settings: MelSettings) -> bool:
+    """Whether a log mel (frames, mels) lacks the grain of a recording's, as one that a model has predicted does."""
+    total = 0.0
+    count = 0
+    for start in range(0, len(mel), BLOCK_FRAMES):
+        block = mel[start : start + BLOCK_FRAMES].astype(np.float32) * math.log(settings.log_base)
+        grain = np.abs(np.diff(np.diff(block, n=2, axis=0), n=2, axis=1))  # (frames - 2, mels - 2)
+        audible = block[1:-1, 1:-1] > math.log(settings.floor) + 1
+        total += float(grain[audible].sum())
+        count += int(audible.sum())
+    return total < LEAST_GRAIN * count
 
 
 def choose_vocoder(

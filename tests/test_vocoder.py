@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import scipy.ndimage
 import scipy.signal
 import soundfile as sf
 import torch
@@ -104,6 +105,16 @@ def test_the_losses_match_their_formulas():
         assert float(model.losses(mel, target, two_deviations_off)["pitch"]) == pytest.approx(0.03 * 2, rel=0.01)
 
 
+def test_sharpening_is_unsharp_masking_at_the_same_energy():
+    mel = np.random.default_rng(0).normal(size=(30, 40))
+    expected = 1.4 * mel - 0.4 * scipy.ndimage.uniform_filter1d(mel, 9, axis=0)
+    expected = 1.2 * expected - 0.2 * scipy.ndimage.uniform_filter1d(expected, 13, axis=1)
+    sharp = dsp.sharpen(torch.tensor(mel)[None])[0].numpy()
+    assert np.ptp((sharp - expected)[4:-4, 6:-6]) < 1e-9 and np.exp(2 * sharp).sum() == pytest.approx(
+        np.exp(2 * mel).sum()
+    )
+
+
 def test_each_round_of_matching_comes_nearer(speech):
     model, mel = model_for(MEL), log_mel(speech, MEL)[None]
     waves = (model(mel, torch.full(mel.shape[:2], 125.0), rounds=n).detach() for n in (0, 1, 3, 6))
@@ -170,7 +181,9 @@ def test_a_smooth_mel_is_told_from_a_recordings_and_keeps_clearer_harmonics(voco
     pulses = dsp.pulse_train(torch.arange(16000) / 80, torch.tensor(1 / 80))  # 200 Hz
     mel = log_mel(0.05 * pulses, MEL)
     blurred = (mel + mel.mean()) / 2
-    assert vocode._is_smooth(blurred[None], -7) and not vocode._is_smooth(log_mel(torch.randn(1, 16000), MEL), -7)
+    assert vocode._is_smooth(blurred.numpy(), MEL) and not vocode._is_smooth(
+        log_mel(torch.randn(9000), MEL).numpy(), MEL
+    )
 
     def clarity():
         wave = vocoder.from_mel(blurred, f0_hz=np.full(len(mel), 200.0))

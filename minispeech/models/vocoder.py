@@ -48,6 +48,10 @@ ENVELOPE_HZ = 60  # the deviation of the blur that hides the harmonics: this, an
 ENVELOPE_SHARE = 0.02
 MATCH_LIMITS = (-3.0, 2.0)  # in nepers: the most that one round of matching takes from or adds to a band
 MATCH_MOMENTUM = 0.5
+SHARPEN_FRAMES = 9  # each value moves away from the mean of this many frames,
+SHARPEN_IN_TIME = 0.4  # by this share of its distance from it;
+SHARPEN_BANDS = 13  # and then likewise across the bands
+SHARPEN_IN_FREQUENCY = 0.2
 
 
 # Signal processing. Nothing here is learnt.
@@ -152,6 +156,24 @@ def apply_filters(sources: Tensor, responses: Tensor) -> Tensor:
     spectra = torch.fft.rfft(pieces, 4 * step) * responses
     filtered = overlap_add(torch.fft.irfft(spectra.sum(1)), step)
     return filtered[:, step : step + sources.shape[2]]
+
+
+def sharpen(mel: Tensor) -> Tensor:
+    """A postfilter for predicted mels (B, T, M), which keeps their energy.
+
+    A model that is trained on mean errors hedges: its formants are too broad and its changes too slow. This is unsharp
+    masking, in time and then in frequency.
+    """
+
+    def local_mean(x: Tensor, size: int) -> Tensor:
+        return F.avg_pool1d(x, size, stride=1, padding=size // 2, count_include_pad=False)
+
+    def log_norm(x: Tensor) -> Tensor:
+        return (2 * x).logsumexp((1, 2), keepdim=True) / 2
+
+    sharp = mel + SHARPEN_IN_TIME * (mel - local_mean(mel.mT, SHARPEN_FRAMES).mT)
+    sharp = sharp + SHARPEN_IN_FREQUENCY * (sharp - local_mean(sharp, SHARPEN_BANDS))
+    return sharp + log_norm(mel) - log_norm(sharp)
 
 
 def spectral_loss(wave: Tensor, target: Tensor, rate: int = 16000) -> Tensor:
@@ -383,12 +405,14 @@ class SourceFilter(nn.Module):
         """(B, T, M) -> a wave (B, N), after this many `rounds` of matching.
 
         F0 (B, T), the pulses' phase (B, N) and the white noise (B, N) are found or drawn unless they are given.
-        `smooth` is for a mel that a model has predicted. Its harmonics are blurred, and matching them would fill the
-        gaps between ours with noise, so only its envelope is matched, once, whatever `rounds` is.
+        `smooth` is for a mel that a model has predicted. It is sharpened first. Matching its blurred harmonics would
+        fill the gaps between ours with noise, so only its envelope is matched, once, whatever `rounds` is.
         """
         f0_hz = self.pitch(mel) if f0_hz is None else f0_hz
         phase = self.phase(f0_hz) if phase is None else phase
         noise = torch.randn_like(phase) if noise is None else noise
+        if smooth:
+            mel = sharpen(mel).clamp(min=math.log(self.floor))
         pulses = pulse_train(phase, self._cycles_per_sample(f0_hz))  # (B, N)
         responses = self._filters(mel, f0_hz, pulses)
         wave = apply_filters(torch.stack([pulses, noise], 1), responses)
