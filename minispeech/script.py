@@ -160,13 +160,30 @@ class Run:
             model,
             optimizer,
             schedule,
-            config=dict(config, recipe=args.recipe),
+            config=self._across_readers(dict(config, recipe=args.recipe)),
             rows=rows,
             init=self._init,
             higher_is_better=args.monitor_mode == "max" if args.monitor_mode else rises,
             notes={"flags": {name: value for name, value in vars(args).items() if name not in NOT_FLAGS}},
             **{name: getattr(args, name) for name in TRAINER_FLAGS},
         )
+
+    def _across_readers(self, config: dict[str, Any]) -> dict[str, Any]:
+        """Let a run of version 0.1.0 resume, though its corpus may now be read more correctly than it was then.
+
+        Such a run keeps its old digest under "data". Today's goes under "data_now", and may not change again.
+        """
+        old = self.inherited
+        is_of_old_reader = "recipe" not in old or "data_now" in old
+        if not (self.resuming and is_of_old_reader and "data" in old and "data" in config):
+            return config
+        changes = differences(old["data"], config["data"], "data")
+        if changes and "data_now" not in old:
+            self.warn(
+                f"{self._source}: goes on, though {changes[0]}. Either the corpus has changed, or version 0.1.0 "
+                "read it differently. Validation scores before and after this step may not be comparable"
+            )
+        return config | dict(data=old["data"], data_now=config["data"]) if changes or "data_now" in old else config
 
     def warn(self, message: str) -> None:
         """Print a warning to standard error, once for all ranks."""

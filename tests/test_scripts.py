@@ -101,7 +101,7 @@ def test_changed_data_and_bad_settings_are_refused(corpus, tmp_path, capsys):
         assert message in refused(capsys, train, "cpc", data, tmp_path / "other", *flags.split())
 
 
-@pytest.mark.parametrize("script", ["train_cpc", "train_dcnet", "train_tts", "train_kws"])
+@pytest.mark.parametrize("script", sorted(path.stem for path in ROOT.glob("train_*.py")))
 def test_every_flag_has_help_with_its_default(script, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "999")
     with pytest.raises(SystemExit):
@@ -110,7 +110,9 @@ def test_every_flag_has_help_with_its_default(script, capsys, monkeypatch):
     assert len(flags) > 30 and all("(default" in flag and "None" not in flag for flag in flags)
 
 
-@pytest.mark.parametrize("command", ["encode", "separate", "synthesize", "spot", "evaluate", "plot", "export"])
+@pytest.mark.parametrize(
+    "command", ["encode", "separate", "synthesize", "spot", "vocode", "convert", "evaluate", "plot", "export"]
+)
 def test_every_optional_flag_of_a_command_gives_its_default(command, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "999")
     with pytest.raises(SystemExit):

@@ -7,6 +7,7 @@ import surface
 import torch
 from conftest import ROOT
 
+from minispeech.convert import Converter
 from minispeech.encode import UnitEncoder
 from minispeech.models.dfsmn import DFSMN
 from minispeech.models.tacotron import PRESETS, Tacotron2
@@ -14,6 +15,7 @@ from minispeech.separate import Separator
 from minispeech.spot import Detector
 from minispeech.synthesize import Synthesizer
 from minispeech.trainer import Trainer
+from minispeech.vocode import Vocoder
 
 # A module imports only from its own layer and those before it.
 LAYERS = [
@@ -34,7 +36,7 @@ def test_the_public_attributes_exist(trained, tmp_path):
     trainer = Trainer(model, torch.optim.SGD(model.parameters()), out=tmp_path, steps=1)
     trainer.close()
     things = [trainer, model, Tacotron2(**PRESETS["small"]), UnitEncoder(trained("cpc")), Separator(trained("dcnet"))]
-    things += [Synthesizer(trained("tacotron")), Detector(trained("kws"))]
+    things += [Synthesizer(trained("tacotron")), Detector(trained("kws")), Vocoder(), Converter(trained("vc"))]
     page = (ROOT / "docs/extending.md").read_text("utf-8")
     for thing in things:
         (row,) = re.findall(rf"^\| `{type(thing).__name__}` \|(.*)", page, re.MULTILINE)
