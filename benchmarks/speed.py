@@ -24,18 +24,21 @@ import torch
 from benchmarks import plain, steps
 from benchmarks.steps import seconds
 from minispeech import audio, flags, machine
+from minispeech.convert import Converter
 from minispeech.data import cache, demo
 from minispeech.data.corpus import read_corpus
 from minispeech.encode import UnitEncoder
-from minispeech.features import MELS, log_mel
+from minispeech.features import MELS, griffin_lim, log_mel
 from minispeech.models.cpc import CPCLoss
 from minispeech.optim import SOAP
 from minispeech.separate import Separator
 from minispeech.spot import Detector
 from minispeech.synthesize import Synthesizer
+from minispeech.vocode import Vocoder
 from minispeech.training.logs import read_log
 
 SCRIPTS = dict(cpc="cpc", dcnet="dcnet", tacotron="tts", diffspeech="tts --model diffspeech", dfsmn="kws")
+SCRIPTS |= dict(vocoder="vocoder", vc="vc")
 Measure = dict[str, Any]
 
 
@@ -137,6 +140,33 @@ def inference(device: str, folder: Path) -> Iterator[Measure]:
         yield measure(f"synthesize {model}, times real time", len(speak()) / demo.RATE / seconds(speak), at_least=10)
 
 
+@contextlib.contextmanager
+def one_core() -> Iterator[None]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def vocoding(device: str, folder: Path) -> Iterator[Measure]:
+    """On one core of the CPU, whatever the device. Faint noise gives the demo's mel a recording's grain."""
+    length_s = 20
+    wave = demo_speech(folder, length_s)
+    mel = log_mel(wave + np.random.default_rng(0).normal(0, 0.01, len(wave)).astype(np.float32), MELS["16k"])
+    smooth = torch.nn.functional.avg_pool1d(mel.T, 3, stride=1, padding=1, count_include_pad=False).T
+    vocoder = Vocoder()
+    converter = Converter(trained("vc", device, folder))
+    with one_core():
+        recorded = length_s / seconds(lambda: vocoder.from_mel(mel))
+        predicted = length_s / seconds(lambda: vocoder.from_mel(smooth))
+        baseline = length_s / seconds(lambda: griffin_lim(mel, vocoder.settings))
+        converted = length_s / seconds(lambda: converter(wave, demo.RATE, "v2"))
+    yield measure("vocode, times real time", recorded, at_least=50, predicted_mel=predicted, griffin_lim=baseline)
+    yield measure("convert, times real time", converted, at_least=30)
+
+
 def spotting(device: str, folder: Path) -> Iterator[Measure]:
     """On one core of the CPU, whatever the device."""
     chunks = np.split((32767 * demo_speech(folder, 16)).astype(np.int16), 200)  # of 80 ms
@@ -147,10 +177,8 @@ def spotting(device: str, folder: Path) -> Iterator[Measure]:
         decoder = sphinx.Decoder(keyphrase="computer", kws_threshold=1e-20, loglevel="FATAL")
         decoder.start_utt()
         listeners["pocketsphinx"] = lambda chunk: (decoder.process_raw(chunk.tobytes()), decoder.hyp())
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    chunk_ms = {name: 5 * seconds(lambda push=push: list(map(push, chunks))) for name, push in listeners.items()}  # type: ignore[misc]
-    torch.set_num_threads(threads)
+    with one_core():
+        chunk_ms = {name: 5 * seconds(lambda push=push: list(map(push, chunks))) for name, push in listeners.items()}  # type: ignore[misc]
     if peers_ms := [ms for name, ms in chunk_ms.items() if name != "ours"]:
         details = {f"{name}_ms": ms for name, ms in chunk_ms.items()}
         yield measure(
@@ -159,7 +187,8 @@ def spotting(device: str, folder: Path) -> Iterator[Measure]:
 
 
 def main() -> None:
-    groups = {group.__name__: group for group in (step_times, plain_loops, features, overheads, inference, spotting)}
+    every = (step_times, plain_loops, features, overheads, inference, vocoding, spotting)
+    groups = {group.__name__: group for group in every}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", type=flags.device, default="cpu", help="cpu, cuda or mps (default: cpu)")
     parser.add_argument("--only", nargs="+", choices=groups, default=groups, help="groups to measure (default: all)")
