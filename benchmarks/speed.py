@@ -34,8 +34,8 @@ from minispeech.optim import SOAP
 from minispeech.separate import Separator
 from minispeech.spot import Detector
 from minispeech.synthesize import Synthesizer
-from minispeech.vocode import Vocoder
 from minispeech.training.logs import read_log
+from minispeech.vocode import Vocoder
 
 SCRIPTS = dict(cpc="cpc", dcnet="dcnet", tacotron="tts", diffspeech="tts --model diffspeech", dfsmn="kws")
 SCRIPTS |= dict(vocoder="vocoder", vc="vc")
