@@ -116,7 +116,11 @@ def prepare(args: argparse.Namespace, run: Run, spectra: Spectra) -> tuple[Mixtu
 
 
 def criterion(name: str, heads: Heads, batch: MixtureBatch) -> Tensor:
-    """The paper's affinity loss, or the error of the masks that k-means makes of the embeddings."""
+    """The paper's affinity loss, or the error of the masks that k-means makes of the embeddings.
+
+    Each also trains the noise head's `gains`, if the model has that head; a new loss must too. The solo head's loss is
+    added here.
+    """
     if name == "classic":
         loss = classic_loss(heads.embeddings, batch.mixture, batch.sources, gains=heads.gains)
     else:
@@ -130,7 +134,7 @@ def criterion(name: str, heads: Heads, batch: MixtureBatch) -> Tensor:
 def validate(trainer: Trainer, model: DCNet, valid_set: Mixtures, config: dict[str, Any]) -> dict[str, Any]:
     """The loss on held-out mixtures, and the SI-SDR improvement of their separated waves."""
     separate = WindowSeparator(model, config)
-    rows: list[tuple[float, dict[str, Any]]] = []
+    rows: list[tuple[float, dict[str, Any]]] = []  # (weight, scores)
     for batch in trainer.held_out(valid_set):
         heads = model(batch.features, batch.lengths, all_heads=True)
         loss = criterion(config["loss"], heads, batch)
@@ -181,6 +185,7 @@ def main(argv: list[str] | None = None) -> None:
         reverb=train_set.reverb,
         turns=train_set.turns,
     )
+    # The loss's name is there because k-means weighs the bins as the loss did: see `bin_weights`.
     config = dict(model=sizes, features=asdict(spectra), n_speakers=train_set.n_speakers, loss=args.loss, data=data)
     trainer = run.trainer(model, run.optimizer(model), run.schedule(), config=config)
 

@@ -240,9 +240,8 @@ class Separator:
             # What the model never heard is shared out as the top of its band was.
             unheard = waiting[: len(heard)] - heard
             shares = np.concatenate([shares, chunk.upper_shares.T])
-            rows = (
-                n_given + np.arange(len(heard) + 1)
-            ) * self.rate // rate - first_share  # with the next chunk's first
+            samples = n_given + np.arange(len(heard) + 1)  # with the next chunk's first
+            rows = samples * self.rate // rate - first_share
             yield outputs + shares[rows[:-1]] * unheard[:, None]
 
             waiting = waiting[len(heard) :]

@@ -9,7 +9,7 @@ Departures:
 - `affinity_loss` is divided by the number of active bins, and the bins are not weighted by the size of their class.
 - `cluster` works on the unit sphere, assigns quiet bins too, and gives soft masks unless asked for hard ones.
 
-Variants, which are off by default and follow the paper's method in this file:
+Variants follow the paper's method in this file. They are off by default, and train_dcnet.py's `small` preset uses them:
 - `whitened_loss` (Wang, Le Roux and Hershey 2018), and `kmeans_loss`, which trains through the clustering (after
   Isik et al. 2016).
 - `residual` stacks pre-norm residual recurrent layers on a linear input layer.
@@ -214,7 +214,7 @@ def loudest(sources: Tensor) -> Tensor:
 def bin_weights(mixture: Tensor, loss: str, gains: Tensor | None = None) -> Tensor:
     """How much each bin of a complex spectrum (..., T, F) counts, in the `loss` and in k-means afterwards.
 
-    For the "classic" loss that is 1 for an active bin and 0 for a silent one; for "kmeans" it is the magnitude.
+    For the "classic" loss that is 1 for an active bin and 0 for a silent one; for any other it is the magnitude.
     With `gains`, only the speech in a bin counts.
     """
     magnitude = power(mixture).sqrt()
@@ -271,6 +271,7 @@ def classic_loss(embeddings: Tensor, mixture: Tensor, sources: Tensor, *, gains:
     """`affinity_loss` from the complex spectra `mixture` (B, T, F) and `sources` (B, K, T, F), zero on padding.
 
     The paper has no `gains`. If they are given, they learn to take all the speech, and nothing else, from the mixture.
+    The affinity loss is far the larger term, so it alone shapes the layers that the two share.
     """
     active = bin_weights(mixture, "classic", gains)
     loss = affinity_loss(embeddings, loudest(sources), active, n_speakers=sources.shape[1])
@@ -325,7 +326,7 @@ def mask_logits(embeddings: Tensor, centres: Tensor) -> Tensor:
 # Variants: other losses.
 
 RIDGE = 1e-4  # keeps VᵀV invertible when the embeddings use fewer than D directions
-WHITENED_WEIGHT = 0.1  # in `kmeans_loss`, which alone has no gradient to start from
+WHITENED_WEIGHT = 0.1  # in `kmeans_loss`, whose mask error gives little gradient at first
 KMEANS_SHARPNESS = 20.0  # of the soft assignments inside `kmeans_loss`
 KMEANS_ITERATIONS = 4
 ERROR_FLOOR = 1e-3  # of the mixture's energy, so that a silent source cannot outweigh the rest
@@ -334,7 +335,7 @@ SOLO_RANGE_DB = 20  # all the others together lie this far below someone who tal
 
 
 def whitened_loss(embeddings: Tensor, target_index: Tensor, weights: Tensor, n_speakers: int = -1) -> Tensor:
-    """K - tr((VᵀV)⁻¹ VᵀY (YᵀY)⁻¹ YᵀV) with weighted bins: the share of the labels that no linear map of V explains.
+    """K - tr((VᵀV)⁻¹ VᵀY (YᵀY)⁻¹ YᵀV) with weighted bins: summed over speakers, what no linear map of V explains.
 
     This is the whitened k-means loss of Wang et al. 2018, with the speakers who are present in place of their D.
     """
