@@ -20,7 +20,7 @@ from .endpoints import level_db
 from .errors import InputError, warn
 from .features import MelSettings, pitch
 from .models.cpc import Encoder
-from .models.vc import Decoder
+from .models.vc import Decoder, fill_pitch
 from .vocode import choose_vocoder, opening_of
 
 __all__ = ["Converter", "evaluate"]
@@ -110,7 +110,7 @@ class Converter:
         f0_hz = self._decoder.move_pitch(source_hz, target, self._semitones)
         positions = unit_positions(len(f0_hz), self._settings).to(self._device)
         speakers = torch.tensor([target], device=self._device)
-        return self._decoder(self._units(wave), positions, f0_hz[None], speakers)[0], f0_hz
+        return self._decoder(self._units(wave), positions, f0_hz[None], speakers)[0], fill_pitch(f0_hz[None])[0]
 
 
 def _pieces(waves: Iterable[np.ndarray], settings: MelSettings) -> Iterator[np.ndarray]:

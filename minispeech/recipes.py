@@ -62,7 +62,7 @@ def find_resumed(args: argparse.Namespace) -> dict[str, Any] | None:
     defaults = UNRECORDED.get(args.task, {}).get(_name(state["config"].get("architecture"), preset))
     if defaults is None:
         return dict(state["config"])
-    return dict(state["config"], recipe=dict(preset=preset, defaults=defaults))
+    return dict(state["config"], recipe=dict(preset=preset, defaults=defaults, unrecorded=True))
 
 
 def choose_recipe(args: argparse.Namespace, recipes: Recipes) -> dict[str, Any]:

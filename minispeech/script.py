@@ -174,7 +174,7 @@ class Run:
         Such a run keeps its old digest under "data". Today's goes under "data_now", and may not change again.
         """
         old = self.inherited
-        is_of_old_reader = "recipe" not in old or "data_now" in old
+        is_of_old_reader = "unrecorded" in old.get("recipe", {}) or "data_now" in old
         if not (self.resuming and is_of_old_reader and "data" in old and "data" in config):
             return config
         changes = differences(old["data"], config["data"], "data")

@@ -29,7 +29,7 @@ LOUDEST_BAND = 1.2  # the natural log that each block is raised or lowered to: t
 QUIETEST_BAND = -40.0  # a block with nothing louder is raised no further
 LOUDEST_MEL = 15.0  # in natural logs: more than samples in the range of 16-bit integers would give
 UNDER_FLOOR = 3.0  # in natural logs: how far a model's prediction may stray below the floor
-LEAST_GRAIN = 0.6  # recordings of speech have 0.8 to 1.0, and predictions about 0.3
+LEAST_GRAIN = 0.5  # recordings of speech have 0.6 to 1.0, by their settings, and predictions about 0.3
 EVALUATED_S = 30  # of each recording
 
 

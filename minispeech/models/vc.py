@@ -41,6 +41,8 @@ PRESETS: dict[str, dict[str, Any]] = {
 MIDDLE_HZ = 150  # pitch is counted in octaves from here
 COMB_HZ = (40, 1600)  # the band in which a mel shows single harmonics
 COMB_POINTS = 40
+FILL_FRAMES = 40  # how far a voiced frame's pitch reaches into a gap
+SLIP_OCTAVES = 0.7  # further than this from a recording's median, the tracker has slipped
 QUARTILES_TO_DEVIATION = 1 / 1.349  # for a normal distribution
 MIN_SPREAD = 0.02  # octaves
 STRETCH_LIMITS = (0.5, 1.5)  # a monotone source is not made to sing
@@ -89,7 +91,7 @@ class Decoder(nn.Module):
         self.input = nn.Linear(unit_dim, width)
         self.content = nn.Sequential(*(Block(width) for _ in range(content_layers)))
         self.speakers = nn.Embedding(n_speakers, width)
-        self.pitch = nn.Linear(2 + COMB_POINTS, width)
+        self.pitch = nn.Linear(1 + COMB_POINTS, width)
         self.voice = nn.Sequential(*(Block(width) for _ in range(voice_layers)))
         self.norm = nn.LayerNorm(width)
         self.output = nn.Linear(width, n_mels)
@@ -101,7 +103,7 @@ class Decoder(nn.Module):
         """
         x = self.content(self.input(units))  # (B, U, W)
         x = interpolate(x, positions)  # (B, T, W)
-        x = x + self.speakers(speakers)[:, None] + self.pitch(pitch_features(f0_hz))
+        x = x + self.speakers(speakers)[:, None] + self.pitch(pitch_features(fill_pitch(f0_hz)))
         standardised = self.output(self.norm(self.voice(x)))  # (B, T, M)
         return standardised * self.mel_std + self.mel_mean
 
@@ -126,9 +128,10 @@ class Decoder(nn.Module):
             return f0_hz
         centre, spread = self.pitch_range(f0_hz[voiced])
         stretch = (self.pitch_spread[speaker] / spread).clamp(*STRETCH_LIMITS)
-        melody = stretch * ((f0_hz.clamp(min=1) / MIDDLE_HZ).log2() - centre)  # in octaves
+        melody = (f0_hz.clamp(min=1) / MIDDLE_HZ).log2() - centre  # in octaves
+        voiced = voiced & (melody.abs() < SLIP_OCTAVES)
         reach = MAX_DEVIATIONS * self.pitch_spread[speaker]  # the decoder has heard little of the voice beyond this
-        octaves = self.pitch_centre[speaker] + melody.clamp(-reach, reach) + semitones / 12
+        octaves = self.pitch_centre[speaker] + (stretch * melody).clamp(-reach, reach) + semitones / 12
         return torch.where(voiced, MIDDLE_HZ * 2**octaves, 0)
 
 
@@ -140,14 +143,29 @@ def interpolate(x: Tensor, positions: Tensor) -> Tensor:
     return torch.lerp(before, after, positions.frac()[:, None].to(x.dtype))
 
 
+def fill_pitch(f0_hz: Tensor) -> Tensor:
+    """(B, T) -> an unbroken contour (B, T): each frame takes a mean of the voiced ones, in which the nearest dominate.
+
+    A tracker loses a stranger's voice in noise or creak far more often than it loses the training voices. So the
+    decoder is not told where it did, and takes voicing from the units.
+    """
+    voiced = (f0_hz > 0).to(f0_hz.dtype)[:, None]  # (B, 1, T)
+    octaves = (f0_hz[:, None].clamp(min=1) / MIDDLE_HZ).log2() * voiced
+    distance = torch.arange(-FILL_FRAMES, FILL_FRAMES + 1, device=f0_hz.device, dtype=f0_hz.dtype)
+    nearness = (1 + distance.square()).pow(-2)[None, None]
+    with torch.autocast(f0_hz.device.type, enabled=False):
+        total = F.conv1d(octaves, nearness, padding=FILL_FRAMES)
+        weight = F.conv1d(voiced, nearness, padding=FILL_FRAMES)
+    return MIDDLE_HZ * 2 ** (total / weight.clamp(min=1e-9))[:, 0]
+
+
 def pitch_features(f0_hz: Tensor) -> Tensor:
-    """(B, T) -> (B, T, 2 + COMB_POINTS): voicing, octaves, and a comb with a peak at each harmonic. 0 if unvoiced.
+    """An unbroken contour (B, T) -> (B, T, 1 + COMB_POINTS): its octaves, and a comb with a peak at each harmonic.
 
     The comb is a picture of the harmonics, so that drawing them in the mel takes no more than a linear map. Its
     points are 40 Hz apart, about as a mel's lowest bands are, so neither can show the harmonics of an F0 under 80 Hz.
     """
-    voiced = f0_hz[..., None] > 0
-    hz = f0_hz[..., None].clamp(min=1)  # (B, T, 1)
+    hz = f0_hz[..., None]  # (B, T, 1)
     comb_hz = torch.linspace(*COMB_HZ, COMB_POINTS, device=hz.device, dtype=hz.dtype)
     comb = torch.cos(2 * math.pi * comb_hz / hz)
-    return torch.cat([torch.ones_like(hz), (hz / MIDDLE_HZ).log2(), comb], 2) * voiced
+    return torch.cat([(hz / MIDDLE_HZ).log2(), comb], 2)

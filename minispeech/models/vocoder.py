@@ -52,6 +52,7 @@ SHARPEN_FRAMES = 9  # each value moves away from the mean of this many frames,
 SHARPEN_IN_TIME = 0.4  # by this share of its distance from it;
 SHARPEN_BANDS = 13  # and then likewise across the bands
 SHARPEN_IN_FREQUENCY = 0.2
+LEVEL_FRAMES = 41  # sharpening keeps the energy of each stretch of this length
 
 
 # Signal processing. Nothing here is learnt.
@@ -159,7 +160,7 @@ def apply_filters(sources: Tensor, responses: Tensor) -> Tensor:
 
 
 def sharpen(mel: Tensor) -> Tensor:
-    """A postfilter for predicted mels (B, T, M), which keeps their energy.
+    """A postfilter for predicted mels (B, T, M), which keeps their level.
 
     A model that is trained on mean errors hedges: its formants are too broad and its changes too slow. This is unsharp
     masking, in time and then in frequency.
@@ -168,12 +169,13 @@ def sharpen(mel: Tensor) -> Tensor:
     def local_mean(x: Tensor, size: int) -> Tensor:
         return F.avg_pool1d(x, size, stride=1, padding=size // 2, count_include_pad=False)
 
-    def log_norm(x: Tensor) -> Tensor:
-        return (2 * x).logsumexp((1, 2), keepdim=True) / 2
+    def log_level(x: Tensor) -> Tensor:
+        energy = (2 * x).exp().sum(2)[:, None]  # (B, 1, T)
+        return local_mean(energy, LEVEL_FRAMES).log().mT / 2
 
     sharp = mel + SHARPEN_IN_TIME * (mel - local_mean(mel.mT, SHARPEN_FRAMES).mT)
     sharp = sharp + SHARPEN_IN_FREQUENCY * (sharp - local_mean(sharp, SHARPEN_BANDS))
-    return sharp + log_norm(mel) - log_norm(sharp)
+    return sharp + log_level(mel) - log_level(sharp)
 
 
 def spectral_loss(wave: Tensor, target: Tensor, rate: int = 16000) -> Tensor:
