@@ -58,7 +58,7 @@ def find_encoder(args: argparse.Namespace, run: Run) -> tuple[cpc.Encoder, dict[
     if args.data or args.input == "units":
         raise InputError("no encoder: train one with train_cpc.py, and give its best.pt after --units")
     run.warn("no --units: the encoder is untrained, so its vectors keep much of the source's voice")
-    sizes = dict(cpc.PRESETS["small"], n_mels=crops.FEATURES["normalised"].n_mels)
+    sizes: dict[str, Any] = dict(cpc.PRESETS["small"], n_mels=crops.FEATURES["normalised"].n_mels)
     return cpc.Encoder(**sizes), dict(model=sizes, features="normalised")
 
 

@@ -134,7 +134,7 @@ def _near_sound(frames: np.ndarray, margin: int) -> np.ndarray:
     levels = level_db(frames.ravel() / np.abs(frames).max(), frames.shape[1])
     background = np.percentile(levels, BACKGROUND_PERCENTILE)
     is_sound = levels > max(background + OVER_BACKGROUND_DB, levels.max() - UNDER_LOUDEST_DB)
-    return np.lib.stride_tricks.sliding_window_view(np.pad(is_sound, margin), 2 * margin + 1).any(1)
+    return np.convolve(np.pad(is_sound, margin), np.ones(2 * margin + 1), "valid") > 0
 
 
 def _faded(gate: np.ndarray, samples: int) -> np.ndarray:

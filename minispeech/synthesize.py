@@ -154,7 +154,7 @@ class Synthesizer:
         """The wave of a log mel (frames, mels), with its peak held under full scale."""
         parts = [mel]
         if len(mel) * self.settings.hop > MAX_VOCODED_S * self.rate:
-            silent = np.isclose(mel, float(self._pause()[0, 0])).all(1)
+            silent = np.asarray(np.isclose(mel, float(self._pause()[0, 0])).all(1))
             parts = np.split(mel, np.flatnonzero(silent[1:] & ~silent[:-1]) + 1)
         wave = np.concatenate([self._to_wave(part) for part in parts])
         wave /= max(1.0, float(np.abs(wave).max()) / MAX_PEAK)

@@ -20,8 +20,8 @@ MEL_ENDING = ".npy"
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("checkpoint", **options.CHECKPOINT | dict(help=f"such as RUN/best.pt; the word {SHIPPED} is the 16 kHz one"))
-    add("inputs", **options.INPUTS | dict(help="an audio file, a folder, a list, or a .npy of (mels, frames)"))
+    add("checkpoint", type=Path, metavar="CHECKPOINT", help=f"such as RUN/best.pt, or the word {SHIPPED} for ours")
+    add("inputs", type=Path, nargs="+", metavar="INPUT", help="audio, a folder, a list, or a .npy of (mels, frames)")
     add("--out", **options.OUT)
     add("--overwrite", **options.OVERWRITE)
     add("--device", **options.DEVICE)

@@ -285,7 +285,7 @@ class Mixtures:
     def _in_noise(self, waves: Tensor, noise: Clips, rng: np.random.Generator) -> Tensor:
         """(1 + K, samples) with a crop of noise added to the mixture. A short recording is repeated."""
         n_samples = waves.shape[1]
-        recording = noise[rng.integers(len(noise))][:, 0]
+        recording = noise[int(rng.integers(len(noise)))][:, 0]
         start = rng.integers(max(len(recording) - n_samples, 0) + 1)
         crop = on_device(np.resize(recording[start : start + n_samples], n_samples), self.device).float()
         level = waves[1:].sum(0).std() * 10 ** (-rng.uniform(*self.snr_range_db) / 20)

@@ -43,7 +43,7 @@ def is_unlabelled(corpus: Corpus) -> bool:
 
 def keywords_in(corpus: Corpus, keywords: Sequence[str]) -> dict[Utterance, str | None]:
     """Each recording's keyword, or None for other speech. Speech that only mentions a keyword is left out."""
-    by_place = {}
+    by_place: dict[tuple[Path, float], str | None] = {}
     for part in corpus.parts or [corpus]:  # each is judged by its own folders, as if it had been given alone
         by_place |= {(u.path, u.start_s): keyword for u, keyword in _keywords_in_one(part, keywords).items()}
     found = {u: by_place[u.path, u.start_s] for u in corpus.utterances}
