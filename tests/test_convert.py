@@ -40,12 +40,19 @@ def test_interpolation_and_the_loss_match_their_formulas():
 def test_the_melody_moves_into_the_targets_range():
     model = vc.Decoder(n_speakers=2, width=2)
     model.pitch_centre[1], model.pitch_spread[1] = np.log2(220 / 150), 0.25
-    source = 100 * 2 ** (0.2 * torch.randn(4000))
+    source = 100 * 2 ** (0.2 * torch.randn(4000).clamp(-3, 3))
     source[::4] = 0
-    moved = model.move_pitch(source, speaker=1, semitones=12)
+    slipped = torch.cat([source, torch.tensor([50.0, 200.0])])
+    moved, slips = model.move_pitch(slipped, speaker=1, semitones=12).split([4000, 2])
+    assert not slips.any()
     assert torch.equal(moved == 0, source == 0) and scipy.stats.spearmanr(moved, source)[0] > 0.999
     assert float(moved[moved > 0].median()) == pytest.approx(440, rel=0.01)
     assert float(moved[moved > 0].log2().std()) == pytest.approx(0.25, rel=0.05)
+
+
+def test_gaps_in_the_pitch_are_filled_from_their_edges():
+    filled = vc.fill_pitch(torch.tensor([[100.0] * 10 + [0] * 11 + [200] * 10 + [0] * 60]))[0]
+    np.testing.assert_allclose(filled[[0, 9, 15, 21, 50, 90]], [100, 100, 100 * 2**0.5, 200, 200, 150], rtol=0.03)
 
 
 @pytest.mark.parametrize("name", ["16k", "hifigan"])

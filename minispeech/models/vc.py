@@ -8,8 +8,8 @@ The method is that of van Niekerk, Nortje and Kamper 2020, "Vector-quantized neu
 discovery in the ZeroSpeech 2020 challenge". Departures:
 - The paper's decoder is a recurrent network that draws one sample at a time. This one is convolutional, gives all its
   mel frames at once, and leaves the wave to a vocoder.
-- It is given F0, as in Polyak et al. 2021, "Speech Resynthesis from Discrete Disentangled Self-Supervised
-  Representations", so the melody is the source's.
+- It is given an unbroken F0 contour, much as in Polyak et al. 2021, "Speech Resynthesis from Discrete Disentangled
+  Self-Supervised Representations", so the melody is the source's.
 - It takes any vectors: the codes of the discrete units or, by default in train_vc.py, the encoder's output before
   quantising. That is clearer but keeps more of the voice, so in training the encoder hears the speech in disguise: at
   another speed, in a room and in noise. F0 and the mels to rebuild are those of the plain speech.
@@ -122,7 +122,7 @@ class Decoder(nn.Module):
         return median, (QUARTILES_TO_DEVIATION * (upper - lower)).clamp(min=MIN_SPREAD)
 
     def move_pitch(self, f0_hz: Tensor, speaker: int, semitones: float = 0.0) -> Tensor:
-        """One recording's F0 (T,) -> the same melody in this speaker's range, and then `semitones` higher."""
+        """F0 (T,) -> the same melody in this speaker's range, and then `semitones` higher. Slips become 0."""
         voiced = f0_hz > 0
         if not voiced.any():
             return f0_hz
