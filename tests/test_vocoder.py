@@ -163,12 +163,13 @@ def test_silence_stays_silent_and_a_seed_repeats(vocoder, speech):
 @pytest.mark.parametrize("frames", [0, 1, 2, 100, 164, 165, 265])
 def test_blocks_join_without_a_trace(frames, vocoder, monkeypatch):
     mel = log_mel(demo.speak("a" * 50, "v3", np.random.default_rng(0))[4000:], MEL)[:frames]
+    mel = mel.clamp(max=-0.5)  # one peak in every block, or each would be levelled by another gain
     f0_hz = np.linspace(110, 170, frames)
     monkeypatch.setattr(torch, "randn", lambda shape, generator: torch.zeros(shape))  # blocks draw in another order
     whole = vocoder.from_mel(mel, f0_hz=f0_hz)
     monkeypatch.setattr(vocode, "BLOCK_FRAMES", 100)
     joined = vocoder.from_mel(mel, f0_hz=f0_hz)
-    assert len(joined) == frames * 256 and np.abs(joined - whole).max(initial=0) <= 0.05 * np.abs(whole).max(initial=0)
+    assert len(joined) == frames * 256 and np.abs(joined - whole).max(initial=0) <= 0.01 * np.abs(whole).max(initial=0)
 
 
 def test_a_stream_is_answered_before_it_ends(vocoder):
