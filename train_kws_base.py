@@ -31,6 +31,7 @@ EPOCH_BATCHES = 300  # scenes are made afresh, so an epoch is only a count
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = flags.parser(__doc__, monitor="loss")
     add = parser.add_argument_group("keyword base").add_argument
+    add("--language", metavar="CODE", help="such as en-us: learn espeak-ng's phonemes (default: letters)")
     add("--noise", type=Path, nargs="+", metavar="DIR", help="recordings of noise (default: synthetic hiss)")
     add("--augment", type=flags.SHARE, default=0.5, metavar="SHARE", help="of scenes warped, muffled or hurried")
     add("--batch-size", type=flags.number(int, 1, 1024), default=4, help="scenes of 16 s in a batch")
@@ -39,27 +40,28 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     return flags.parse(parser, argv, "kws", RECIPES)
 
 
-def prepare(args: argparse.Namespace, run: Run) -> tuple[TranscribedScenes, TranscribedScenes]:
-    """Cache the sentences and the noise, and give the training and the validation batches."""
-    train, valid, classes = kws.load_transcribed(run.corpus(), run.valid_corpus(), args.noise or [], args.cache)
+def prepare(args: argparse.Namespace, run: Run) -> tuple[TranscribedScenes, TranscribedScenes, list[str]]:
+    """Cache the sentences and the noise, and give the training and the validation batches, and the classes."""
+    train, valid = kws.load_transcribed(run.corpus(), run.valid_corpus(), args.noise or [], args.cache)
+    classes, targets = kws.spell_out([train, valid], args.language)
     train_set = TranscribedScenes(
         train,
-        classes,
+        targets,
         n_batches=EPOCH_BATCHES,
         batch_size=args.batch_size,
         stages=kws.curriculum(),
         augment=args.augment,
         device=run.data_device,
     )
-    return train_set, replace(train_set, sounds=valid, n_batches=args.valid_batches, training=False)
+    return train_set, replace(train_set, sounds=valid, n_batches=args.valid_batches, training=False), classes
 
 
 def ctc_loss(logits: Tensor, targets: Tensor, target_lengths: Tensor) -> Tensor:
-    """Connectionist temporal classification (Graves et al. 2006), in nats a letter. Class 0 is the blank."""
+    """Connectionist temporal classification (Graves et al. 2006), in nats a symbol. Class 0 is the blank."""
     n_scenes, n_frames, _ = logits.shape
     log_posteriors = logits.float().log_softmax(2).transpose(0, 1)  # (T, B, classes)
     frames = torch.full((n_scenes,), n_frames)
-    # Very quick speech can have more letters than frames. Such a scene has no alignment, and counts for nothing.
+    # Very quick speech can have more symbols than frames. Such a scene has no alignment, and counts for nothing.
     return F.ctc_loss(log_posteriors, targets, frames, target_lengths, zero_infinity=True)
 
 
@@ -84,10 +86,9 @@ def main(argv: list[str] | None = None) -> None:
     run = Run(args)
 
     # Data: whole sentences, in the rooms and noise that keywords will be heard in.
-    train_set, valid_set = prepare(args, run)
-    classes = train_set.classes
+    train_set, valid_set, classes = prepare(args, run)
 
-    # Model: the keyword spotter's network, with a class for each letter. It standardises its own inputs.
+    # Model: the keyword spotter's network, with a class for each letter or phoneme. It standardises its own inputs.
     sizes = run.sizes(DFSMN, PRESETS, n_features=kws.N_FEATURES, n_classes=len(classes))
     model = DFSMN(**sizes)
     batches = [train_set.batch(0, 0, 0.5, np.random.default_rng(seed)) for seed in range(4)]
@@ -96,7 +97,7 @@ def main(argv: list[str] | None = None) -> None:
 
     # Trainer: the last layer's rows are named, so a keyword run that starts from this one replaces just those.
     data = dict(train=train_set.sounds.fingerprint(), valid=valid_set.sounds.fingerprint())
-    config = dict(model=sizes, features=asdict(kws.FEATURES), letters=classes, data=data)
+    config = dict(model=sizes, features=asdict(kws.FEATURES), symbols=classes, data=data)
     rows = {"decision.weight": classes, "decision.bias": classes}
     trainer = run.trainer(model, run.optimizer(model), run.schedule(), config=config, rows=rows)
 
@@ -106,7 +107,7 @@ def main(argv: list[str] | None = None) -> None:
 
     for _epoch in trainer.epochs():
         for features, targets, target_lengths in trainer.batches(train_set):
-            # Forward: features (B, T, C, F) -> logits (B, T, letters).
+            # Forward: features (B, T, C, F) -> logits (B, T, classes).
             with trainer.autocast():
                 logits = model(features)
             loss = ctc_loss(logits, targets, target_lengths)

@@ -21,7 +21,7 @@ class Spotter:
 
 def load(path: str | Path, device: str = "cpu") -> Spotter:
     state = checkpoint.load(path, "kws")
-    if "letters" in state["config"]:
+    if "symbols" in state["config"]:
         raise InputError(f"{path}: a base, which knows no keyword; give it to train_kws.py as --init")
     if "thresholds" not in state.get("extra", {}):
         raise InputError(f"{path}: has no thresholds under its key 'extra'; give the whole checkpoint")

@@ -6,7 +6,7 @@ from .keywords import load as load_sounds
 from .keywords import measured_rooms
 from .scenes import Scenes
 from .stages import curriculum
-from .transcribed import TranscribedScenes, load_transcribed
+from .transcribed import TranscribedScenes, load_transcribed, spell_out
 
 __all__ = [
     "FEATURES",
@@ -18,4 +18,5 @@ __all__ = [
     "load_transcribed",
     "measured_rooms",
     "show_kept",
+    "spell_out",
 ]

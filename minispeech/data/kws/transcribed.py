@@ -11,8 +11,11 @@ import torch
 from torch import Tensor
 
 from ...errors import InputError, warn_of_data
+from ...text.lexicon import Lexicon
+from ...text.phonemes import STRESSES
+from ...text.pronounce import MARKS, pronounce
 from ..clips import Clips, voice
-from ..corpus import Corpus
+from ..corpus import Corpus, Utterance
 from .acoustics import Acoustics
 from .frontend import RATE
 from .keywords import Sounds, load_noise, load_whole, split
@@ -24,30 +27,44 @@ SAMPLES = 2**18  # a scene: 16 s, which holds a long sentence
 LONGEST_PAUSE = RATE // 2
 SCENES_PER_ROOM = 2
 HELD_OUT_SHARE = 0.05
+SPEAKER_EXPONENT = 0.7  # a speaker's chance grows with their seconds to this power, so that brief ones count for more
 BLANK = "<blank>"
 
 
-def letters(text: str) -> list[str]:
-    """The symbols of a transcript. Spaces and punctuation are left out, since they have no sound."""
-    return list(plain(text).replace(" ", ""))
+def transcript(utterance: Utterance) -> str:
+    """What is said. In a corpus of single words, such as Speech Commands, that is the label."""
+    is_word = utterance.label != utterance.speaker  # a folder's name may stand for both
+    return utterance.text or (utterance.label if is_word else "")
+
+
+def spelling(text: str, language: str | None) -> list[str]:
+    """The letters of a text, or in a `language` its phonemes. Spaces and marks are left out: they have no sound."""
+    if language is None:
+        return list(plain(text).replace(" ", ""))
+    symbols = pronounce(text, language, Lexicon({}))
+    return [symbol.lstrip(STRESSES) for symbol in symbols if symbol not in (" ", *MARKS)]
 
 
 def load_transcribed(
     data: Corpus, valid: Corpus | None, noise: Sequence[Path], folder: Path | None = None
-) -> tuple[Sounds, Sounds, list[str]]:
-    """Cache the transcribed speech and the noise. Gives the sounds for training and for validation, and the classes.
-
-    The classes are CTC's blank and then each letter in the transcripts.
-    """
+) -> tuple[Sounds, Sounds]:
+    """Cache the transcribed speech and the noise, and give the sounds for training and for validation."""
     speech = _load_sentences(data, folder)
     train, held = (speech.trainable(), _load_sentences(valid, folder)) if valid else split(speech, HELD_OUT_SHARE)
     train_noise, held_noise = load_noise(data, noise, (), folder)
-    alphabet = {letter for utterance in (train + held).utterances for letter in letters(utterance.text)}
-    return Sounds([], [train], train_noise), Sounds([], [held], held_noise), [BLANK, *sorted(alphabet)]
+    return Sounds([], [train], train_noise), Sounds([], [held], held_noise)
+
+
+def spell_out(sounds: Sequence[Sounds], language: str | None) -> tuple[list[str], dict[str, list[int]]]:
+    """The classes, which are CTC's blank and then each symbol that occurs; and for each transcript, its classes."""
+    texts = {utterance.text for part in sounds for utterance in part.speech[0].utterances}
+    spellings = {text: spelling(text, language) for text in texts}
+    classes = [BLANK, *sorted({symbol for symbols in spellings.values() for symbol in symbols})]
+    return classes, {text: [classes.index(symbol) for symbol in symbols] for text, symbols in spellings.items()}
 
 
 def _load_sentences(corpus: Corpus, folder: Path | None) -> Clips:
-    transcribed = [utterance for utterance in corpus.utterances if letters(utterance.text)]
+    transcribed = [replace(u, text=transcript(u)) for u in corpus.utterances if plain(transcript(u))]
     if not transcribed:
         raise InputError(f"{corpus.title}: has no transcripts; a base model learns from transcribed speech")
     clips = load_whole(replace(corpus, utterances=transcribed), folder)
@@ -68,10 +85,10 @@ class TranscribedBatch(NamedTuple):
 
 @dataclass
 class TranscribedScenes:
-    """A batch source of 16 s scenes, each filled with whole sentences. Every speaker is as likely as any other."""
+    """A batch source of 16 s scenes, each filled with whole sentences."""
 
     sounds: Sounds
-    classes: Sequence[str]
+    targets: Mapping[str, list[int]]  # from `spell_out`
     n_batches: int
     batch_size: int
     stages: Mapping[str, Stage]
@@ -111,7 +128,7 @@ class TranscribedScenes:
         (speech,) = self.sounds.speech
         chances = np.zeros(len(speech))
         for indices in speech.groups(voice).values():
-            chances[indices] = 1 / len(indices)
+            chances[indices] = speech.lengths[indices].sum() ** SPEAKER_EXPONENT / len(indices)
         return chances
 
     def _read_aloud(self, track: np.ndarray, stage: Stage, rng: np.random.Generator) -> list[int]:
@@ -130,4 +147,4 @@ class TranscribedScenes:
             wave = at_speed(speech[chosen], speed, room_left)
             track[position : position + len(wave)] = wave
             position += len(wave)
-            said += [self.classes.index(letter) for letter in letters(speech.utterances[chosen].text)]
+            said += self.targets[speech.utterances[chosen].text]
