@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from minispeech import flags, spot
+from minispeech import checkpoint, flags, spot
 from minispeech.data import kws
 from minispeech.data.kws import Scenes
 from minispeech.errors import clean_exit
@@ -67,14 +67,30 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--stage", **flags.SETTINGS, metavar="STAGE.RANGE=LOW,HIGH", help=ranges)
     add("--hard-negatives", **corpora, help="false alarms from spot --save, for a tenth of the scenes (default: none)")
     add("--augment", type=flags.SHARE, default=0.0, metavar="SHARE", help="of scenes warped, muffled or hurried")
+    add("--from-scratch", action="store_true", help="start from random weights (default: from the shipped base)")
     args = flags.parse(parser, argv, "kws", RECIPES)
     if args.data and not args.keywords:
         parser.error("--data needs --keywords: the names of the folders that hold your words")
+    if args.from_scratch and args.init:
+        parser.error("give --init or --from-scratch, not both")
     args.keywords = args.keywords or [DEMO_KEYWORD]
+
+    # A new run starts from the shipped base, which has the small preset's sizes.
+    sizes = PRESETS[args.preset or "small"] | dict(args.set or [])
+    if sizes == PRESETS["small"] and not (args.init or args.from_scratch or args.resumed):
+        args.init = kws.BASE
     return args
 
 
-def prepare(args: argparse.Namespace, run: Run, word_finder: int) -> tuple[Scenes, Scenes]:
+def find_stock(args: argparse.Namespace, run: Run) -> Path | None:
+    """The base whose ordinary speech and noise make up for too few of the user's, if this run descends from one."""
+    if not (args.data and run.inherited.get("stock")):
+        return None
+    init_is_base = args.init and "symbols" in checkpoint.load(args.init, "kws")["config"]
+    return args.init if init_is_base else kws.BASE
+
+
+def prepare(args: argparse.Namespace, run: Run, word_finder: int, stock: Path | None) -> tuple[Scenes, Scenes]:
     """Cache the recordings, and give the training and the validation batches."""
     stages = kws.curriculum(args.stage or [])
     train, valid = kws.load_sounds(
@@ -86,6 +102,7 @@ def prepare(args: argparse.Namespace, run: Run, word_finder: int) -> tuple[Scene
         folder=args.cache,
         hard_negatives=args.hard_negatives or [],
         word_finder=word_finder,
+        stock=stock,
     )
     train_set = Scenes(
         train,
@@ -107,12 +124,12 @@ def prepare(args: argparse.Namespace, run: Run, word_finder: int) -> tuple[Scene
     n_batches = args.valid_batches or max(math.ceil(wanted_hours / batch_hours), MIN_VALID_BATCHES)
     valid_set = replace(train_set, sounds=valid, n_batches=n_batches, training=False)
 
-    if not args.negatives:
+    if not args.negatives and not stock:
         run.warn("no --negatives: the model hears little other speech, so expect false alarms in conversation")
     if not train.noise:
         run.warn("no --noise: the model hears only hiss, so expect misses and false alarms in real noise")
     heard_hours = min(valid.speech_hours, valid_set.hours)
-    if args.false_alarms * heard_hours < 1:
+    if args.false_alarms * heard_hours < 1 and "speech" not in train.from_stock:
         run.warn(
             f"{60 * heard_hours:.1f} minutes of held-out speech are too little to calibrate {args.false_alarms:g} "
             "false alarms an hour; expect more, or add --negatives"
@@ -171,7 +188,8 @@ def main(argv: list[str] | None = None) -> None:
 
     # Data: scenes made on the fly, in which each frame is filler or one of the equal parts (states) of a keyword.
     word_finder = run.inherited.get("word_finder", 1) if run.resuming else WORD_FINDER
-    train_set, valid_set = prepare(args, run, word_finder)
+    stock = find_stock(args, run)
+    train_set, valid_set = prepare(args, run, word_finder, stock)
     classes = class_names(args.keywords, args.states)
 
     # Model: it standardises its own inputs, by a few batches from the middle of the curriculum.
@@ -181,9 +199,11 @@ def main(argv: list[str] | None = None) -> None:
     model.standardize(torch.cat([batch.features.flatten(0, 2) for batch in batches]))
     run.compile(model.units)
 
-    # Trainer: it resumes or loads --init here. The last layer's rows are named, so --init keeps the words it knows.
+    # Trainer: it resumes, or loads the base or --init. The last layer's rows are named, so known words are kept.
     config = dict[str, Any](model=sizes, features=asdict(kws.FEATURES), keywords=args.keywords, n_states=args.states)
     config["word_finder"] = word_finder
+    if stock:
+        config["stock"] = True
     config["data"] = dict(
         train=train_set.sounds.fingerprint(),
         valid=valid_set.sounds.fingerprint(),

@@ -72,10 +72,11 @@ def validate(trainer: Trainer, model: DFSMN, valid_set: TranscribedScenes) -> di
     return trainer.mean(rows)
 
 
-def save_base(folder: Path) -> Path:
-    """Write `base.pt`: the best checkpoint without its training state, which is several times the weights' size."""
+def save_base(folder: Path, train_set: TranscribedScenes) -> Path:
+    """Write `base.pt`: the best checkpoint without its training state, and with a stock of the training sounds."""
     state = checkpoint.load(folder / "best.pt")
     del state["optimizer"], state["trainer"]
+    state["extra"]["stock"] = kws.pack_stock(train_set.sounds.speech, train_set.sounds.noise)
     torch.save(state, folder / "base.pt")
     return folder / "base.pt"
 
@@ -97,7 +98,7 @@ def main(argv: list[str] | None = None) -> None:
 
     # Trainer: the last layer's rows are named, so a keyword run that starts from this one replaces just those.
     data = dict(train=train_set.sounds.fingerprint(), valid=valid_set.sounds.fingerprint())
-    config = dict(model=sizes, features=asdict(kws.FEATURES), symbols=classes, data=data)
+    config = dict(model=sizes, features=asdict(kws.FEATURES), symbols=classes, stock=True, data=data)
     rows = {"decision.weight": classes, "decision.bias": classes}
     trainer = run.trainer(model, run.optimizer(model), run.schedule(), config=config, rows=rows)
 
@@ -122,7 +123,7 @@ def main(argv: list[str] | None = None) -> None:
                 trainer.checkpoint(validate(trainer, model, valid_set))
 
     if trainer.is_writer and (args.out / "best.pt").exists():
-        trainer.say(f"use it: give train_kws.py --init {save_base(args.out)}")
+        trainer.say(f"use it: give train_kws.py --init {save_base(args.out, train_set)}")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import argparse
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from minispeech import audio, checkpoint, flags
 from minispeech.data import crops, excerpts
-from minispeech.data.clips import hold_out
+from minispeech.data.clips import hold_out, split_within_voices
 from minispeech.data.disguises import DisguisedBatch, Disguises
 from minispeech.errors import InputError, clean_exit
 from minispeech.features import MELS, MelSettings
@@ -66,24 +67,11 @@ def prepare(
     args: argparse.Namespace, run: Run, settings: MelSettings, feature_kind: str
 ) -> tuple[Disguises, Disguises, list[str]]:
     """The training and the validation batches, and the names of the speakers."""
-    clips = excerpts.load(run.corpus(), settings.rate, args.cache).trainable()
+    clips = excerpts.load(run.corpus(), settings.rate, args.cache)
     valid_corpus = run.valid_corpus()
-    if valid_corpus:
-        train = clips
-        valid = excerpts.load(valid_corpus, settings.rate, args.cache)
-    else:
-        train, valid = hold_out(clips, VALID_SHARE, at_most=MAX_VALID_CLIPS)
+    valid = excerpts.load(valid_corpus, settings.rate, args.cache) if valid_corpus else None
+    train, valid = split_within_voices(clips, valid, partial(hold_out, share=VALID_SHARE, at_most=MAX_VALID_CLIPS))
     speakers = sorted(train.groups(lambda u: u.speaker))
-
-    # The decoder has no voice for anyone else.
-    valid = valid.where(lambda u: u.speaker in speakers)
-    if not valid and not valid_corpus:  # the corpus's dev split has only other speakers, as LibriSpeech's has
-        train, valid = hold_out(train, VALID_SHARE, at_most=MAX_VALID_CLIPS)
-        speakers = sorted(train.groups(lambda u: u.speaker))
-        valid = valid.where(lambda u: u.speaker in speakers)
-    if not valid:
-        folder = train.utterances[0].path.parent
-        raise InputError(f"{folder}: no validation speaker is in training; give several recordings of each speaker")
 
     shared = dict(batch_size=args.batch_size, frames=args.crop_frames, speed_range=args.speed_range)
     train_set = Disguises(train, settings, feature_kind, speakers, **shared)

@@ -21,6 +21,8 @@ SCRIPTS = {
     "diffspeech": "train_tts.py --model diffspeech --batch-frames 200 --set width=8 hidden_width=8 denoiser_width=8",
     "kws": "train_kws.py --keywords minami --workers 0 --batch-size 2 --epoch-batches 17 --valid-batches 1 --set "
     "width=16",
+    "vocoder": "train_vocoder.py --batch-size 2 --crop-frames 12 --set width=8 pitch_width=8",
+    "vc": "train_vc.py --units tests/checkpoints/format-1/cpc.pt --batch-size 2 --crop-frames 32 --set width=8",
 }
 
 

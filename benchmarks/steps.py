@@ -1,12 +1,11 @@
-"""A training step of each model on random input of a batch's size, and ways to measure one.
+"""A training step of each model on random input of a batch's size, and a way to time one.
 
 A case's `scale` shortens its sequences.
 """
 
-import re
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,16 +14,11 @@ import train_cpc
 import train_dcnet
 import train_kws
 import train_tts
+import train_vc
+import train_vocoder
 from minispeech.data import crops
-from minispeech.models import cpc, dcnet, dfsmn, diffspeech, tacotron
+from minispeech.models import cpc, dcnet, dfsmn, diffspeech, tacotron, vc, vocoder
 from minispeech.optim import make_optimizer
-
-KERNELS = dict(
-    products=r"aten::(add|b|baddb)?mm_?$|aten::_scaled_dot_product",
-    convolutions="aten::convolution",
-    recurrent="aten::mkldnn_rnn_layer",
-    optimiser="Optimizer.step",
-)
 
 
 class Case(NamedTuple):
@@ -108,8 +102,10 @@ def diffspeech_case(preset: str, device: str, scale: float = 1) -> Case:
 
 def dfsmn_case(preset: str, device: str, scale: float = 1) -> Case:
     args = train_kws.parse(["--preset", preset, "--workers", "0"])
-    model, shape = dfsmn.DFSMN(120, 9, **dfsmn.PRESETS[preset]).to(device), (args.batch_size, int(76 * scale))
-    features, labels = torch.randn(*shape, 2, 120, device=device), torch.randint(9, shape, device=device)
+    model = dfsmn.DFSMN(n_features=120, n_classes=9, **dfsmn.PRESETS[preset]).to(device)
+    n_rows = int(76 * scale)
+    features = torch.randn(args.batch_size, n_rows, 2, 120, device=device)
+    labels = torch.randint(9, (args.batch_size, n_rows), device=device)
 
     def loss() -> Tensor:
         logits = model(features)
@@ -118,7 +114,38 @@ def dfsmn_case(preset: str, device: str, scale: float = 1) -> Case:
     return Case(model, loss, args.optimizer)
 
 
-CASES = dict(cpc=cpc_case, dcnet=dcnet_case, tacotron=tacotron_case, diffspeech=diffspeech_case, dfsmn=dfsmn_case)
+def vocoder_case(preset: str, device: str, scale: float = 1) -> Case:
+    args = train_vocoder.parse(["--preset", preset])
+    model = vocoder.SourceFilter(**vocoder.PRESETS[preset]).to(device)
+    n_frames = max(int(scale * args.crop_frames), 8)
+    mels = torch.randn(args.batch_size, n_frames, 80, device=device)
+    waves = torch.randn(args.batch_size, (n_frames - 1) * model.hop, device=device)
+    f0_hz = 100 + 100 * torch.rand(mels.shape[:2], device=device)
+    return Case(model, lambda: total(model.losses(mels, waves, f0_hz)), args.optimizer)
+
+
+def vc_case(preset: str, device: str, scale: float = 1) -> Case:
+    """The decoder alone."""
+    args = train_vc.parse(["--preset", preset])
+    model = vc.Decoder(unit_dim=32, **vc.PRESETS[preset]).to(device)
+    n_frames = int(scale * args.crop_frames)
+    units = torch.randn(args.batch_size, n_frames, 32, device=device)
+    positions = torch.arange(n_frames, device=device).float()
+    mels = torch.randn(args.batch_size, n_frames, 80, device=device)
+    f0_hz = 100 + 100 * torch.rand(mels.shape[:2], device=device)
+    speakers = torch.zeros(args.batch_size, dtype=torch.long, device=device)
+    return Case(model, lambda: model.loss(model(units, positions, f0_hz, speakers), mels), args.optimizer)
+
+
+CASES = dict(
+    cpc=cpc_case,
+    dcnet=dcnet_case,
+    tacotron=tacotron_case,
+    diffspeech=diffspeech_case,
+    dfsmn=dfsmn_case,
+    vocoder=vocoder_case,
+    vc=vc_case,
+)
 
 
 def training_step(model: nn.Module, loss: Callable[[], Tensor], optimizer_name: str) -> Callable[[], None]:
@@ -130,28 +157,6 @@ def training_step(model: nn.Module, loss: Callable[[], Tensor], optimizer_name: 
         optimizer.zero_grad()
 
     return step
-
-
-def profile(step: Callable[[], None], count: int) -> dict[str, float]:
-    """Percent of `count` steps' time on the CPU in each kind of work. The rest is element-wise work and calls."""
-    with torch.profiler.profile() as recorded:
-        started = time.perf_counter()
-        for _ in range(count):
-            step()
-        whole_us = 1e6 * (time.perf_counter() - started)
-    percent = dict.fromkeys(KERNELS, 0.0)
-
-    def tally(event: Any) -> None:
-        kind = next((kind for kind, pattern in KERNELS.items() if re.match(pattern, event.name)), None)
-        if kind:
-            percent[kind] += 100 * event.cpu_time_total / whole_us
-        for child in () if kind else event.cpu_children:
-            tally(child)
-
-    for event in recorded.events() or ():
-        if event.cpu_parent is None:
-            tally(event)
-    return percent | dict(rest=100 - sum(percent.values()))
 
 
 def seconds(work: Callable[[], object], device: str = "cpu", budget_s: float = 2.0) -> float:

@@ -14,10 +14,11 @@ from . import audio, checkpoint
 from .data import crops
 from .data.clips import speaker_id
 from .data.corpus import read_corpus
+from .data.corpus.scoring import each_usable
 from .data.disguises import encoder_features, unit_positions
 from .data.excerpts import LOWEST_HZ
 from .endpoints import level_db
-from .errors import InputError, warn
+from .errors import InputError
 from .features import MelSettings, pitch
 from .models.cpc import Encoder
 from .models.vc import Decoder, fill_pitch
@@ -153,12 +154,7 @@ def evaluate(converter: Converter, data: str | Path) -> dict[str, Any]:
     settings = converter._settings
     similarities = []
     cents = []
-    for index, u in enumerate(read_corpus(data).test_part()):
-        try:
-            wave = opening_of(u, settings)
-        except InputError as error:
-            warn(f"skipped {error}")
-            continue
+    for index, (_, wave) in enumerate(each_usable(read_corpus(data), lambda u: opening_of(u, settings))):
         target = index % len(converter.speakers)
         converted = converter(wave, converter.rate, converter.speakers[target])
         similarity = F.cosine_similarity(converter._units(wave), converter._units(converted), dim=2)
@@ -168,8 +164,6 @@ def evaluate(converter: Converter, data: str | Path) -> dict[str, Any]:
         made_hz = pitch(converted, settings, low_hz=LOWEST_HZ)
         both = (wanted_hz > 0) & (made_hz > 0)
         cents += (1200 * (made_hz / wanted_hz)[both].log2().abs()).tolist()
-    if not similarities:
-        raise InputError(f"{data}: no usable audio")
     return dict(
         content_similarity=float(np.mean(similarities)),
         pitch_error_cents=math.fsum(cents) / len(cents) if cents else None,

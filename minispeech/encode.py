@@ -10,8 +10,9 @@ import torch
 
 from . import audio, checkpoint, upstream
 from .data import crops
-from .data.corpus import Corpus, read_corpus
+from .data.corpus import Utterance, read_corpus
 from .data.corpus.lists import read_lines
+from .data.corpus.scoring import each_usable
 from .errors import InputError, warn
 from .metrics import Token, abx_error, bitrate
 from .models.cpc import Encoder
@@ -130,24 +131,14 @@ def _tokens(items: Path, units: dict[str, np.ndarray], codebook: np.ndarray) -> 
     return tokens
 
 
-def _units_by_name(encoder: UnitEncoder, corpus: Corpus) -> dict[str, np.ndarray]:
-    for line in corpus.notes + [f"skipped {line}" for line in corpus.skipped]:
-        warn(line)
-    units = {}
-    for u in corpus.test_part():
-        try:
-            units[u.name] = encoder.stream(audio.blocks(u.path, u.start_s, u.end_s), audio.sample_rate(u.path)).units
-        except InputError as error:
-            warn(f"skipped {error}")
-    if not units:
-        raise InputError(f"{corpus.root}: no usable audio; mend the files above")
-    return units
-
-
 def evaluate(encoder: UnitEncoder, data: str | Path, items: str | Path | None = None) -> dict[str, Any]:
     """Bitrate and codes in use; and ABX errors in percent, given `items` or a file CORPUS.item."""
+
+    def encode(u: Utterance) -> np.ndarray:
+        return encoder.stream(audio.blocks(u.path, u.start_s, u.end_s), audio.sample_rate(u.path)).units
+
     corpus = read_corpus(data)
-    units = _units_by_name(encoder, corpus)
+    units = {u.name: ids for u, ids in each_usable(corpus, encode)}
     joined = np.concatenate(list(units.values()))
     scores: dict[str, Any] = dict(
         bitrate=bitrate(joined, UNITS_PER_SECOND), codes_in_use=len(set(joined.tolist())), codes=len(encoder.codebook)

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from . import audio, checkpoint
 from .data.corpus import Utterance, read_corpus
-from .errors import InputError, warn
+from .data.corpus.scoring import each_usable
+from .errors import InputError
 from .features import MELS, MelSettings, griffin_lim, log_mel, log_mel_stream, pitch
 from .models.vocoder import SourceFilter, spectral_loss, upsample
 
@@ -244,17 +245,10 @@ def evaluate(vocoder: Vocoder, data: str | Path) -> dict[str, Any]:
     settings = vocoder.settings
     ours = []
     baseline = []
-    for u in read_corpus(data).test_part():
-        try:
-            wave = opening_of(u, settings)
-        except InputError as error:
-            warn(f"skipped {error}")
-            continue
+    for _, wave in each_usable(read_corpus(data), lambda u: opening_of(u, settings)):
         mel = log_mel(wave, settings)
         ours.append(_errors(vocoder.from_mel(mel), wave, settings))
         baseline.append(_errors(griffin_lim(mel, settings).numpy(), wave, settings))
-    if not ours:
-        raise InputError(f"{data}: no usable audio")
 
     def means(rows: list[dict[str, list[float]]]) -> dict[str, float | None]:
         columns = {name: [value for row in rows for value in row[name]] for name in rows[0]}

@@ -3,8 +3,8 @@ import math
 
 import pytest
 import torch
+from plain import plain_cpc_loss
 
-from benchmarks.plain import plain_cpc_loss
 from minispeech.models import cpc
 
 close = torch.testing.assert_close

@@ -2,6 +2,7 @@ import re
 import shutil
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pyroomacoustics as pra
@@ -241,13 +242,20 @@ def test_a_weak_onset_leaves_the_rest_of_the_word():
 
 
 def test_transcribed_scenes_hold_what_their_targets_spell(corpus):
-    sounds, _, classes = load_transcribed(read_corpus(corpus), None, [])
-    batch = transcribed.TranscribedScenes(sounds, classes, 1, 2, scenes.STAGES, augment=1).batch(
+    sounds, _ = load_transcribed(read_corpus(corpus), None, [])
+    classes, spelt = transcribed.spell_out([sounds], language=None)
+    batch = transcribed.TranscribedScenes(sounds, spelt, 1, 2, scenes.STAGES, augment=1).batch(
         0, 0, 0, np.random.default_rng(0)
     )
-    sentences = "|".join("".join(transcribed.letters(u.text)) for u in sounds.speech[0].utterances)
+    sentences = "|".join(u.text.replace(" ", "") for u in sounds.speech[0].utterances)
     for targets in batch.targets.split(batch.target_lengths.tolist()):
         assert re.fullmatch(f"({sentences}){{3,}}", "".join(classes[target] for target in targets))
+
+
+def test_a_base_learns_sounds_without_stress_and_takes_a_word_for_its_transcript():
+    assert transcribed.spelling("Knight, PHASE!", "en-us") == ["n", "aɪ", "t", "f", "eɪ", "z"]
+    word = Utterance("go/0", Path("go/0.wav"), speaker="0a2b", label="go")
+    assert transcribed.transcript(word) == "go" and transcribed.transcript(replace(word, speaker="go")) == ""
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from ..errors import InputError, warn_of_data
 from ..text import tidy
 from .corpus import Utterance
 
-__all__ = ["Clips", "hold_out"]
+__all__ = ["Clips", "hold_out", "split_within_voices"]
 
 
 @functools.lru_cache(maxsize=32)
@@ -131,3 +131,37 @@ def hold_out(
         )
     held = set(names[:count])
     return clips.where(lambda u: key(u) not in held), clips.where(lambda u: key(u) in held)
+
+
+def split_within_voices(
+    clips: Clips, valid: Clips | None, divide: Callable[[Clips], tuple[Clips, Clips]]
+) -> tuple[Clips, Clips]:
+    """(training, validation) for a model that has a voice only for the speakers that it trains on.
+
+    Validation is `valid` if that is given, and otherwise what `divide` holds out, such as `hold_out` with a share.
+    Either way, other speakers are left out of it.
+    """
+    if valid is not None:
+        train = clips.trainable()
+        remedy = "give --valid recordings of the same speakers, or leave it out"
+    else:
+        train, valid = divide(clips)
+        remedy = "record several sentences for each speaker"
+        if valid.utterances[0].split == "valid" and not _in_voices_of(train, valid):
+            warn_of_data(
+                "the dev split has only other speakers, so it is not used; some training sentences are held out"
+            )
+            train, valid = divide(train)
+
+    usable = _in_voices_of(train, valid)
+    if not usable:
+        speakers = list(train.groups(lambda u: u.speaker))[:10]
+        raise InputError(f"{valid.utterances[0].path}: no validation speaker is in training ({speakers}); {remedy}")
+    if len(usable) < len(valid):
+        warn_of_data(f"{len(valid) - len(usable)} validation clips are not used, as their speakers are not in training")
+    return train, usable
+
+
+def _in_voices_of(train: Clips, valid: Clips) -> Clips:
+    speakers = train.groups(lambda u: u.speaker)
+    return valid.where(lambda u: u.speaker in speakers)

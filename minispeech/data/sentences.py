@@ -17,7 +17,7 @@ from ..models.tacotron import collate
 from ..text import Tokenizer, speakable
 from ..text.lexicon import parse_lexicon
 from .cache import cached, read_dump, read_sound
-from .clips import Clips, hold_out
+from .clips import Clips, hold_out, split_within_voices
 from .corpus import Corpus, Utterance
 from .corpus.lists import read_lines
 
@@ -99,35 +99,9 @@ def _hold_out_sentences(clips: Clips) -> tuple[Clips, Clips]:
     return hold_out(clips, VALID_SHARE, at_most=MAX_HELD_OUT)
 
 
-def _in_voices_of(train: Clips, valid: Clips) -> Clips:
-    speakers = train.groups(lambda u: u.speaker)
-    return valid.where(lambda u: u.speaker in speakers)
-
-
 def split(clips: Clips, valid: Clips | None = None) -> tuple[Clips, Clips]:
-    """(training, validation): `valid` if given, else the corpus's dev split, else some held-out sentences.
-
-    A model has no voice for a speaker that it does not train on, so those are left out of validation.
-    """
-    if valid is not None:
-        train = clips.trainable()
-        remedy = "give --valid recordings of the same speakers, or leave it out"
-    else:
-        train, valid = _hold_out_sentences(clips)
-        remedy = "record several sentences for each speaker"
-        if valid.utterances[0].split == "valid" and not _in_voices_of(train, valid):
-            warn_of_data(
-                "the dev split has only other speakers, so it is not used; some training sentences are held out"
-            )
-            train, valid = _hold_out_sentences(train)
-
-    usable = _in_voices_of(train, valid)
-    if not usable:
-        speakers = list(train.groups(lambda u: u.speaker))[:10]
-        raise InputError(f"{valid.utterances[0].path}: no validation speaker is in training ({speakers}); {remedy}")
-    if len(usable) < len(valid):
-        warn_of_data(f"{len(valid) - len(usable)} validation clips are not used, as their speakers are not in training")
-    return train, usable
+    """(training, validation): `valid` if given, else the corpus's dev split, else some held-out sentences."""
+    return split_within_voices(clips, valid, _hold_out_sentences)
 
 
 def statistics(clips: Clips) -> dict[str, Tensor]:

@@ -37,7 +37,7 @@ from torch import Tensor, nn
 __all__ = ["DFSMN", "PRESETS", "class_names", "detection_loss", "frame_loss", "keyword_scores", "spoken"]
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "small": dict(width=224, memory_width=112, left=6, right=1, n_units=6, select_after=0, residual=True),
+    "small": dict(width=152, memory_width=80, left=6, right=1, n_units=5, select_after=0, residual=True),
     # ModelScope's V2:
     "paper": dict(width=144, memory_width=68, left=16, right=1, n_units=5, select_after=4, residual=False),
 }

@@ -75,9 +75,9 @@ def _false_alarms(scores: Mapping[str, Any], wanted: float, speech_hours: float,
 def _advice(scores: Mapping[str, Any], sounds: Sounds, wanted: float, speech_hours: float) -> str:
     fewest = min(len(clips) for clips in sounds.keywords)
     misses_often = not scores["miss_percent"] < FEW_MISSES_PERCENT
-    if speech_hours < MIN_SPEECH_HOURS or wanted * speech_hours < 0.5:
+    if "speech" in sounds.from_stock or speech_hours < MIN_SPEECH_HOURS or wanted * speech_hours < 0.5:
         return "some hours of speech without the keywords, as --negatives."
-    if not sounds.noise:
+    if "noise" in sounds.from_stock or not sounds.noise:
         return "recordings of the noise where it will listen, as --noise."
     if fewest < MANY_RECORDINGS:
         return f"more than {fewest} training recordings of each keyword, by those who will say it, on its microphone."

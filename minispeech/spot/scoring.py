@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from .. import audio
 from ..data.corpus import Utterance, read_corpus
+from ..data.corpus.scoring import warn_of_omissions
 from ..data.kws.keywords import signature
 from ..data.kws.labels import is_unlabelled, keywords_in
 from ..data.kws.repeats import is_one_word, split_repeats
@@ -130,8 +131,7 @@ def _labelled(
     labelled: list[tuple[Utterance, str | None]] = []
     for index, path in enumerate([data, *negatives]):
         corpus = read_corpus(path)
-        for line in corpus.notes + [f"skipped {line}" for line in corpus.skipped]:
-            warn(line)
+        warn_of_omissions(corpus)
         found = keywords_in(corpus, keywords)
         utterances = [utterance for utterance in corpus.test_part() if utterance in found]
         may_be_the_word = index == 0 and len(keywords) == 1 and is_unlabelled(corpus) and not any(found.values())

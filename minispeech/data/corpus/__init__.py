@@ -12,6 +12,7 @@ The way runs in one direction. Each module uses only those above it, and each re
     walk         choose the reader for each folder, and join what they return
     read         `read_corpus`: walk, count each recording once, name the speakers
     several      `read_corpora`: several corpora as one
+    scoring      the loop over a test part, for `evaluate`
 """
 
 from .read import read_corpus as read_corpus

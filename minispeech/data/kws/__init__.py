@@ -6,9 +6,11 @@ from .keywords import load as load_sounds
 from .keywords import measured_rooms
 from .scenes import Scenes
 from .stages import curriculum
+from .stock import BASE, pack_stock
 from .transcribed import TranscribedScenes, load_transcribed, spell_out
 
 __all__ = [
+    "BASE",
     "FEATURES",
     "N_FEATURES",
     "Scenes",
@@ -17,6 +19,7 @@ __all__ = [
     "load_sounds",
     "load_transcribed",
     "measured_rooms",
+    "pack_stock",
     "show_kept",
     "spell_out",
 ]

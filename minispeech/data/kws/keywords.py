@@ -16,12 +16,15 @@ from ..corpus import Corpus, Utterance, read_corpus
 from .frontend import RATE
 from .labels import is_unlabelled, keyword_of, keywords_in, mentions, plain
 from .repeats import MAX_WORD_SECONDS, MIN_WORD_SECONDS, split_repeats
+from .stock import unpack
+from .tracks import at_unit_level
 
 MARGIN = RATE // 5  # samples kept on each side of a keyword
 HELD_OUT_KEYWORDS = 0.1
 HELD_OUT_SPEECH = 0.25  # a threshold needs hours of it
 HELD_OUT_NOISE = 0.15
 MAX_HELD_OUT_HOURS = 3
+ENOUGH_SPEECH_HOURS = 1  # with less, a base's stock is added
 SPEAKERS_TO_HOLD_OUT_BY = 8  # with fewer, recordings are held out instead
 
 
@@ -33,6 +36,7 @@ class Sounds:
     speech: list[Clips] = field(default_factory=list)  # for each corpus
     noise: list[Clips] = field(default_factory=list)
     hard_negatives: list[Clips] = field(default_factory=list)  # the user's own false alarms
+    from_stock: set[str] = field(default_factory=set)  # "speech" and "noise", where a base made up for too little
 
     @property
     def speech_hours(self) -> float:
@@ -67,11 +71,13 @@ def load(
     *,
     hard_negatives: Sequence[Path] = (),
     word_finder: int = 2,
+    stock: Path | None = None,
 ) -> tuple[Sounds, Sounds]:
     """Cache the recordings in `folder`, and give the sounds for training and for validation.
 
     The two share no recording, and no speaker where enough are named. What `data` holds besides the keywords is other
     speech, like `negatives`. All of `hard_negatives` goes to training. `word_finder` 1 cuts clips as version 0.1.0 did.
+    `stock` is a base. Its speech is added if there is under an hour of other speech, and its noise if there is none.
     """
     if len({plain(keyword) for keyword in keywords} - {""}) < len(keywords):
         raise InputError(f"--keywords {list(keywords)}: each needs a name of its own")
@@ -100,6 +106,15 @@ def load(
         _share_out(_load_others(read_corpus(path), keywords, folder), HELD_OUT_SPEECH, train.speech, held.speech)
     train.noise, held.noise = load_noise(data, noise, keywords, folder)
     train.hard_negatives = [_load_others(read_corpus(path), keywords, folder).trainable() for path in hard_negatives]
+
+    if stock and train.speech_hours + held.speech_hours < ENOUGH_SPEECH_HOURS:
+        for clips in unpack(stock, "speech", folder):
+            _share_out(clips, HELD_OUT_SPEECH, train.speech, held.speech)
+            train.from_stock.add("speech")
+    if stock and not train.noise:
+        for clips in unpack(stock, "noise", folder):
+            _share_out(clips, HELD_OUT_NOISE, train.noise, held.noise)
+            train.from_stock.add("noise")
     return train, held
 
 
@@ -191,11 +206,7 @@ def load_whole(corpus: Corpus, folder: Path | None) -> Clips:
 
 
 def levelled(utterance: Utterance) -> np.ndarray:
-    """The loudest 128 ms gets an RMS of 1, so a ratio of two sounds does not depend on their pauses."""
-    wave = read_sound(utterance, RATE, min_seconds=0.15)
-    power = 10 ** (level_db(wave, 256) / 10)  # of each 16 ms
-    loudest_rms = float(np.sqrt(np.convolve(power, np.ones(8) / 8).max()))
-    return (wave - wave.mean()) / max(loudest_rms, 1e-3 * float(np.abs(wave).max()))
+    return at_unit_level(read_sound(utterance, RATE, min_seconds=0.15))
 
 
 def _word(utterance: Utterance, word_finder: int) -> np.ndarray:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...endpoints import level_db
 from ..clips import Clips
 from .frontend import RATE
 from .stages import Range
@@ -15,6 +16,13 @@ from .stages import Range
 SHORTEST_EXCERPT = RATE // 10  # samples
 LONGEST_PAUSE = RATE // 8  # between two excerpts
 AS_RECORDED = (1, 1)  # a range of speeds
+
+
+def at_unit_level(wave: np.ndarray) -> np.ndarray:
+    """The loudest 128 ms gets an RMS of 1, so a ratio of two sounds does not depend on their pauses."""
+    power = 10 ** (level_db(wave, 256) / 10)  # of each 16 ms
+    loudest_rms = float(np.sqrt(np.convolve(power, np.ones(8) / 8).max()))
+    return (wave - wave.mean()) / max(loudest_rms, 1e-3 * float(np.abs(wave).max()))
 
 
 @functools.lru_cache(maxsize=128)

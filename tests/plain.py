@@ -1,4 +1,4 @@
-"""VQ-CPC's loss with a separate draw of negatives for each step, to check and time the shared draw against."""
+"""VQ-CPC's loss with a separate draw of negatives for each step, to check the shared draw against."""
 
 import torch
 import torch.nn.functional as F
