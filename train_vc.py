@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from minispeech import audio, checkpoint, flags
 from minispeech.data import crops, excerpts
 from minispeech.data.clips import hold_out, split_within_voices
-from minispeech.data.disguises import DisguisedBatch, Disguises
+from minispeech.data.disguises import DisguisedBatch, Disguises, content
 from minispeech.errors import InputError, clean_exit
 from minispeech.features import MELS, MelSettings
 from minispeech.models import cpc
@@ -79,13 +79,6 @@ def prepare(
     return train_set, valid_set, speakers
 
 
-@torch.no_grad()
-def encode(encoder: cpc.Encoder, features: Tensor, input_kind: str) -> Tensor:
-    """(B, bands, 2U) -> (B, U, D): the codes of the discrete units, or the vectors that they are chosen for."""
-    encoder.eval()  # in training mode it would augment its input
-    return encoder.encode(features)[0] if input_kind == "units" else encoder.unquantized(features)
-
-
 def save_sample(
     trainer: Trainer, decoder: Decoder, batch: DisguisedBatch, units: Tensor, settings: MelSettings
 ) -> None:
@@ -118,7 +111,7 @@ def main(argv: list[str] | None = None) -> None:
     train_set, valid_set, speakers = prepare(args, run, settings, encoder_config["features"])
 
     # Decoder: its buffers hold the corpus's mel_mean and mel_std, and each speaker's pitch_centre and pitch_spread.
-    unit_dim = encoder.quantizer.embedding.shape[1]
+    unit_dim = encoder.quantizer.embedding.shape[1] + 1  # with the level
     sizes = run.sizes(Decoder, PRESETS, n_speakers=len(speakers), unit_dim=unit_dim, n_mels=settings.n_mels)
     decoder = Decoder(**sizes)
     decoder.load_state_dict(train_set.statistics(), strict=False)
@@ -134,7 +127,7 @@ def main(argv: list[str] | None = None) -> None:
     def validate() -> dict[str, Any]:
         scores = []
         for index, batch in enumerate(trainer.held_out(valid_set)):
-            units = encode(encoder, batch.features, input_kind)
+            units = content(encoder, batch.features, input_kind)
             mels = decoder(units, batch.positions, batch.f0_hz, batch.speakers)
             scores.append((len(mels), dict(loss=decoder.loss(mels, batch.mels))))
             if index == 0 and trainer.is_writer:
@@ -148,7 +141,7 @@ def main(argv: list[str] | None = None) -> None:
     for _epoch in trainer.epochs():
         for batch in trainer.batches(train_set):
             # Forward: from the units (B, U, D) of the disguised speech to the mels (B, T, mels) of the plain speech.
-            units = encode(encoder, batch.features, input_kind)
+            units = content(encoder, batch.features, input_kind)
             with trainer.autocast():
                 mels = decoder(units, batch.positions, batch.f0_hz, batch.speakers)
             loss = decoder.loss(mels, batch.mels)

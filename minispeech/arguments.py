@@ -44,6 +44,7 @@ def number(kind: type, low: float, high: float = math.inf, *, above: bool = Fals
     """An argparse type for a finite number of `kind` (int or float), from `low` (or `above` it) to `high`."""
 
     def parse(text: str) -> Any:
+        """The number that a flag's text gives, if it is in range."""
         value = kind(text)
         in_range = low < value <= high if above else low <= value <= high
         if in_range and value > LARGEST[kind]:

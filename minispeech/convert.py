@@ -15,7 +15,7 @@ from .data import crops
 from .data.clips import speaker_id
 from .data.corpus import read_corpus
 from .data.corpus.scoring import each_usable
-from .data.disguises import encoder_features, unit_positions
+from .data.disguises import content, encoder_features, unit_positions
 from .data.excerpts import LOWEST_HZ
 from .endpoints import level_db
 from .errors import InputError
@@ -34,7 +34,7 @@ OVER_BACKGROUND_DB = 6  # a frame is sound if it is this far over the background
 UNDER_LOUDEST_DB = 50  # and no further than this under the loudest
 MARGIN_S = 0.2  # of silence on each side of a sound, which is converted with it
 FADE_S = 0.008
-GAIN = 0.5  # training audio peaks near full scale, and a prediction can peak higher
+MAX_PEAK = 0.99  # training audio peaks near full scale, and a prediction can peak higher
 
 
 class Converter:
@@ -60,7 +60,7 @@ class Converter:
             config = state["config"]
             self._settings = MelSettings(**config["features"])
             self._kind = config["encoder"]["features"]
-            self._quantized = config["input"] == "units"
+            self._input = config["input"]
             self.speakers: list[str] = config["speakers"]
             encoder_state = state | dict(config=config["encoder"])
         self._encoder = checkpoint.build_model(Encoder, encoder_state, path, prefix="encoder.").to(device)
@@ -96,22 +96,26 @@ class Converter:
             mel, f0_hz = self._mel(speech / np.abs(speech).max(), target)
             converted[kept] = self._to_wave(mel, f0_hz=f0_hz)[: len(speech)].reshape(-1, hop)
         gate = _faded(kept.repeat(hop)[: len(wave)], round(FADE_S * self.rate))
-        return GAIN * gate * converted.ravel()[: len(wave)]
+        converted /= max(1.0, float(np.abs(converted).max(initial=0)) / MAX_PEAK)
+        return gate * converted.ravel()[: len(wave)]
 
-    @torch.no_grad()
-    def _units(self, wave: np.ndarray) -> Tensor:
-        """A mono wave at `self.rate` -> (1, U, D)."""
+    def _content(self, wave: np.ndarray) -> Tensor:
+        """A mono wave at `self.rate` -> the decoder's input (1, U, D)."""
         features = encoder_features(audio.resample(wave, self.rate, crops.RATE), self._kind)[None].to(self._device)
-        return self._encoder.encode(features)[0] if self._quantized else self._encoder.unquantized(features)
+        return content(self._encoder, features, self._input)
+
+    def _melody(self, wave: np.ndarray, target: int) -> Tensor:
+        """A wave's F0 (T,), moved into the target's range."""
+        source_hz = pitch(wave, self._settings, low_hz=LOWEST_HZ).to(self._device)
+        return self._decoder.move_pitch(source_hz, target, self._semitones)
 
     @torch.no_grad()
     def _mel(self, wave: np.ndarray, target: int) -> tuple[Tensor, Tensor]:
         """The converted log mel (T, mels), and its F0 (T,)."""
-        source_hz = pitch(wave, self._settings, low_hz=LOWEST_HZ).to(self._device)
-        f0_hz = self._decoder.move_pitch(source_hz, target, self._semitones)
+        f0_hz = self._melody(wave, target)
         positions = unit_positions(len(f0_hz), self._settings).to(self._device)
         speakers = torch.tensor([target], device=self._device)
-        return self._decoder(self._units(wave), positions, f0_hz[None], speakers)[0], fill_pitch(f0_hz[None])[0]
+        return self._decoder(self._content(wave), positions, f0_hz[None], speakers)[0], fill_pitch(f0_hz[None])[0]
 
 
 def _pieces(waves: Iterable[np.ndarray], settings: MelSettings) -> Iterator[np.ndarray]:
@@ -148,7 +152,7 @@ def _faded(gate: np.ndarray, samples: int) -> np.ndarray:
 def evaluate(converter: Converter, data: str | Path) -> dict[str, Any]:
     """Convert the first 30 s of each recording, into each voice in turn, and measure how much of it is kept.
 
-    `content_similarity` is the mean cosine between the encoder's vectors before and after. `pitch_error_cents` is the
+    `content_similarity` is the mean cosine between the decoder's inputs before and after. `pitch_error_cents` is the
     distance from the melody that was asked for. Whether it sounds like the target takes a listener or a speaker model.
     """
     settings = converter._settings
@@ -157,10 +161,10 @@ def evaluate(converter: Converter, data: str | Path) -> dict[str, Any]:
     for index, (_, wave) in enumerate(each_usable(read_corpus(data), lambda u: opening_of(u, settings))):
         target = index % len(converter.speakers)
         converted = converter(wave, converter.rate, converter.speakers[target])
-        similarity = F.cosine_similarity(converter._units(wave), converter._units(converted), dim=2)
+        similarity = F.cosine_similarity(converter._content(wave), converter._content(converted), dim=2)
         similarities.append(float(similarity.mean()))
 
-        wanted_hz = converter._mel(wave, target)[1].cpu()
+        wanted_hz = converter._melody(wave, target).cpu()
         made_hz = pitch(converted, settings, low_hz=LOWEST_HZ)
         both = (wanted_hz > 0) & (made_hz > 0)
         cents += (1200 * (made_hz / wanted_hz)[both].log2().abs()).tolist()

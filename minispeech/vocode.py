@@ -31,6 +31,8 @@ QUIETEST_BAND = -40.0  # a block with nothing louder is raised no further
 LOUDEST_MEL = 15.0  # in natural logs: more than samples in the range of 16-bit integers would give
 UNDER_FLOOR = 3.0  # in natural logs: how far a model's prediction may stray below the floor
 LEAST_GRAIN = 0.5  # recordings of speech have 0.6 to 1.0, by their settings, and predictions about 0.3
+ROUNDS = 6  # of matching
+SMOOTH_ROUNDS = 2  # a prediction's harmonics are blurred, and more rounds would put that blur in the wave
 EVALUATED_S = 30  # of each recording
 
 
@@ -163,7 +165,8 @@ class Vocoder:
             phase = phase + (before.phase[0, join] - phase[0, join])
             noise[:, : before.noise.shape[1]] = before.noise
 
-        wave = self._model(mel, f0_hz, phase=phase, noise=noise, smooth=smooth)
+        rounds = SMOOTH_ROUNDS if smooth else ROUNDS
+        wave = self._model(mel, f0_hz, phase=phase, noise=noise, rounds=rounds, smooth=smooth)
         wave = wave * upsample(audible.to(wave), hop) / log_gain.exp()
         if before:
             shared = before.wave.shape[1]

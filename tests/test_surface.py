@@ -1,5 +1,7 @@
 import ast
 import importlib.util
+import inspect
+import pkgutil
 import re
 
 import pytest
@@ -94,3 +96,13 @@ def test_a_script_uses_only_public_names(script):
 def test_private_names_are_noticed():
     source = "from minispeech import flags\nfrom minispeech.optim import SOAP\nflags.parse, flags.MAX_WORKERS"
     assert private_names(source) == ["minispeech.flags.MAX_WORKERS", "minispeech.optim.SOAP"]
+
+
+def test_every_public_function_and_class_has_a_docstring():
+    bare = []
+    for name, _ in surface.names():
+        value = pkgutil.resolve_name(name)
+        is_documentable = inspect.isroutine(value) or inspect.isclass(value) or isinstance(value, property)
+        if is_documentable and not (value.__doc__ or "").strip():
+            bare.append(name)
+    assert bare == []

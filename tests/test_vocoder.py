@@ -112,12 +112,15 @@ def test_the_losses_match_their_formulas():
 
 
 def test_sharpening_is_unsharp_masking_at_the_same_energy():
-    mel = np.random.default_rng(0).normal(size=(30, 40))
-    expected = 1.4 * mel - 0.4 * scipy.ndimage.uniform_filter1d(mel, 9, axis=0)
+    mel = np.random.default_rng(0).normal(size=(30, 60))
+    envelope = scipy.ndimage.gaussian_filter1d(mel, 2, axis=1)
+    expected = mel + 0.45 * (envelope - scipy.ndimage.uniform_filter1d(envelope, 13, axis=1))
+    expected = 1.4 * expected - 0.4 * scipy.ndimage.uniform_filter1d(expected, 9, axis=0)
     expected = 1.2 * expected - 0.2 * scipy.ndimage.uniform_filter1d(expected, 13, axis=1)
-    sharp = dsp.sharpen(torch.tensor(mel)[None])[0].numpy()
-    assert np.ptp((sharp - expected)[4:-4, 6:-6], axis=1).max() < 1e-9  # each frame differs by its level alone
-    assert np.exp(2 * sharp).sum() == pytest.approx(np.exp(2 * mel).sum(), rel=0.05)
+    sharp = dsp.sharpen(torch.tensor(mel)[None], torch.tensor(envelope)[None])[0].numpy()
+    rest = (sharp - expected)[4:-4, 12:-12]
+    assert np.abs(np.diff(np.diff(rest, axis=0), axis=1)).max() < 1e-9  # a gain for each frame, and one for each band
+    np.testing.assert_allclose(np.exp(2 * sharp).sum(0), np.exp(2 * mel).sum(0))
 
 
 def test_each_round_of_matching_comes_nearer(speech):

@@ -44,7 +44,11 @@ def features(waves: Iterable[np.ndarray], kind: str) -> list[Tensor]:
 
 def _normalised_features(waves: Iterable[np.ndarray]) -> list[Tensor]:
     """Log mels with each bin standardised over the recording, which takes out its level and its channel."""
-    blocks = list(log_mel_stream(waves, FEATURES["normalised"]))
+    return standardise(list(log_mel_stream(waves, FEATURES["normalised"])))
+
+
+def standardise(blocks: list[Tensor]) -> list[Tensor]:
+    """Floor and standardise log mels (frames, mels) in place, as parts of one recording."""
     loudest = max(float(block.max()) for block in blocks)
     floor = loudest - math.log(10 ** (RANGE_DB / 20))
     for block in blocks:

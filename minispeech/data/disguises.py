@@ -10,22 +10,25 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import InputError
 from ..features import MelSettings, log_mel
+from ..models.cpc import Encoder
 from ..models.vc import Decoder
 from . import crops
 from .clips import Clips
 from .excerpts import FFT_GRAIN, draw_excerpts
 
-__all__ = ["DisguisedBatch", "Disguises"]
+__all__ = ["DisguisedBatch", "Disguises", "content"]
 
 SNR_DB = (15, 50)
 NOISE_SLOPES = (0.0, 1.0)  # of its amplitude against frequency: from white to brown
 ROOM_SHARE = 0.5
 RT60_S = (0.1, 0.5)
 DIRECT_DB = (5, 25)  # the direct sound over the reverberation
+LEVEL_WEIGHT = 2.0  # so that this one number is not lost among the vector's
 STATISTICS_CLIPS = 200  # for the mels, and for each speaker's pitch
 MIN_STD = 0.1
 
@@ -40,6 +43,19 @@ def unit_positions(frames: int, settings: MelSettings, speed: float = 1.0) -> Te
 def encoder_features(wave: np.ndarray, kind: str) -> Tensor:
     """A mono wave at `crops.RATE` -> (bands, frames), as the encoder takes them."""
     return torch.cat(crops.features([wave], kind)).T
+
+
+@torch.no_grad()
+def content(encoder: Encoder, features: Tensor, input_kind: str) -> Tensor:
+    """The encoder's features (B, bands, 2U) -> the decoder's input (B, U, D + 1).
+
+    That is the codes of the discrete "units", or the "vectors" that they are chosen for; and last, the level. The
+    encoder learns to ignore the level, without which a breath passes for a vowel.
+    """
+    encoder.eval()  # in training mode it would augment its input
+    vectors = encoder.encode(features)[0] if input_kind == "units" else encoder.unquantized(features)
+    level = F.avg_pool1d(features.mean(1, keepdim=True), 2).mT  # (B, U, 1)
+    return torch.cat([vectors, LEVEL_WEIGHT * level], 2)
 
 
 class DisguisedBatch(NamedTuple):
@@ -112,10 +128,20 @@ class Disguises:
         if self._speed_range:
             spectra = spectra * self._room(rng)
         # A spectrum that is cut or padded gives the same wave in fewer or more samples.
-        spectra = torch.nn.functional.pad(spectra, (0, samples // 2 + 1 - spectra.shape[1]))
+        spectra = F.pad(spectra, (0, samples // 2 + 1 - spectra.shape[1]))
         if self._speed_range:
             spectra = spectra + self._noise(spectra, rng)
         return torch.fft.irfft(spectra, samples), plain_samples / samples
+
+    def _features(self, waves: Tensor, speakers: np.ndarray) -> Tensor:
+        """(B, samples) -> the encoder's input (B, bands, frames)."""
+        if self._kind != "normalised":
+            return torch.stack([encoder_features(wave, self._kind) for wave in waves.numpy()])
+        # In use, features are standardised over many seconds. Over one excerpt, that would take out its vowels' colour.
+        mels = log_mel(waves, crops.FEATURES[self._kind])  # (B, frames, bands)
+        for speaker in np.unique(speakers):
+            crops.standardise([mels[row] for row in np.flatnonzero(speakers == speaker)])
+        return mels.mT
 
     def batch(self, index: int, epoch: int, progress: float, rng: np.random.Generator) -> DisguisedBatch:
         """A batch that depends on `rng` alone."""
@@ -124,7 +150,7 @@ class Disguises:
         mels = log_mel(waves, settings)[:, : self._samples // settings.hop]
         heard, speed = self._disguise(waves, rng)
         return DisguisedBatch(
-            features=torch.stack([encoder_features(wave, self._kind) for wave in heard.numpy()]),
+            features=self._features(heard, self._ids[members]),
             positions=unit_positions(mels.shape[1], settings, speed),
             f0_hz=f0_hz[:, settings.n_fft // 2 - settings.padding :: settings.hop],
             speakers=torch.from_numpy(self._ids[members]),

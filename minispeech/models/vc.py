@@ -12,7 +12,8 @@ discovery in the ZeroSpeech 2020 challenge". Departures:
   Self-Supervised Representations", so the melody is the source's.
 - It takes any vectors: the codes of the discrete units or, by default in train_vc.py, the encoder's output before
   quantising. That is clearer but keeps more of the voice, so in training the encoder hears the speech in disguise: at
-  another speed, in a room and in noise. F0 and the mels to rebuild are those of the plain speech.
+  another speed, in a room and in noise. F0 and the mels to rebuild are those of the plain speech. The script also
+  puts the level of the speech beside each vector.
 
 Axes: B batch, U units, D their width, T mel frames, M mels, W width. F0 is in Hz, 0 where unvoiced.
 

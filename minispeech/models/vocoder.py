@@ -52,6 +52,7 @@ SHARPEN_FRAMES = 9  # each value moves away from the mean of this many frames,
 SHARPEN_IN_TIME = 0.4  # by this share of its distance from it;
 SHARPEN_BANDS = 13  # and then likewise across the bands
 SHARPEN_IN_FREQUENCY = 0.2
+SHARPEN_FORMANTS = 0.45  # the envelope gets this much more, which would make the harmonics harsh
 LEVEL_FRAMES = 41  # sharpening keeps the energy of each stretch of this length
 
 
@@ -159,11 +160,11 @@ def apply_filters(sources: Tensor, responses: Tensor) -> Tensor:
     return filtered[:, step : step + sources.shape[2]]
 
 
-def sharpen(mel: Tensor) -> Tensor:
-    """A postfilter for predicted mels (B, T, M), which keeps their level.
+def sharpen(mel: Tensor, envelope: Tensor) -> Tensor:
+    """A postfilter for predicted mels (B, T, M), which keeps their level and colour. `envelope` has no harmonics.
 
     A model that is trained on mean errors hedges: its formants are too broad and its changes too slow. This is unsharp
-    masking, in time and then in frequency.
+    masking: of the formants, in time, and in frequency.
     """
 
     def local_mean(x: Tensor, size: int) -> Tensor:
@@ -173,9 +174,14 @@ def sharpen(mel: Tensor) -> Tensor:
         energy = (2 * x).exp().sum(2)[:, None]  # (B, 1, T)
         return local_mean(energy, LEVEL_FRAMES).log().mT / 2
 
-    sharp = mel + SHARPEN_IN_TIME * (mel - local_mean(mel.mT, SHARPEN_FRAMES).mT)
+    def log_colour(x: Tensor) -> Tensor:
+        return (2 * x).logsumexp(1, keepdim=True) / 2  # (B, 1, M): the long-term spectrum, by which a voice is known
+
+    sharp = mel + SHARPEN_FORMANTS * (envelope - local_mean(envelope, SHARPEN_BANDS))
+    sharp = sharp + SHARPEN_IN_TIME * (sharp - local_mean(sharp.mT, SHARPEN_FRAMES).mT)
     sharp = sharp + SHARPEN_IN_FREQUENCY * (sharp - local_mean(sharp, SHARPEN_BANDS))
-    return sharp + log_level(mel) - log_level(sharp)
+    sharp = sharp + log_level(mel) - log_level(sharp)
+    return sharp + log_colour(mel) - log_colour(sharp)
 
 
 def spectral_loss(wave: Tensor, target: Tensor, rate: int = 16000) -> Tensor:
@@ -386,12 +392,6 @@ class SourceFilter(nn.Module):
             ahead = wave + MATCH_MOMENTUM * (wave - previous) if index else wave
         return wave
 
-    def _match_envelope(self, wave: Tensor, mel: Tensor) -> Tensor:
-        """Give a wave (B, N) the mel's envelope, and leave it its own harmonics."""
-        spectrum = self._stft(wave)
-        own = self._envelope(self._bands(spectrum).clamp(min=self.floor))
-        return self._rescale(spectrum, self._envelope(mel.exp()) - own)
-
     # Use and training.
 
     def forward(
@@ -407,18 +407,17 @@ class SourceFilter(nn.Module):
         """(B, T, M) -> a wave (B, N), after this many `rounds` of matching.
 
         F0 (B, T), the pulses' phase (B, N) and the white noise (B, N) are found or drawn unless they are given.
-        `smooth` is for a mel that a model has predicted. It is sharpened first. Matching its blurred harmonics would
-        fill the gaps between ours with noise, so only its envelope is matched, once, whatever `rounds` is.
+        `smooth` is for a mel that a model has predicted. It is sharpened first.
         """
         f0_hz = self.pitch(mel) if f0_hz is None else f0_hz
         phase = self.phase(f0_hz) if phase is None else phase
         noise = torch.randn_like(phase) if noise is None else noise
         if smooth:
-            mel = sharpen(mel).clamp(min=math.log(self.floor))
+            mel = sharpen(mel, self._envelope(mel.exp())).clamp(min=math.log(self.floor))
         pulses = pulse_train(phase, self._cycles_per_sample(f0_hz))  # (B, N)
         responses = self._filters(mel, f0_hz, pulses)
         wave = apply_filters(torch.stack([pulses, noise], 1), responses)
-        return self._match_envelope(wave, mel) if smooth else self._match_bands(wave, mel, rounds)
+        return self._match_bands(wave, mel, rounds)
 
     def losses(self, mel: Tensor, wave: Tensor, f0_hz: Tensor) -> dict[str, Tensor]:
         """The terms to add up for a mel (B, T, M), its wave (B, N), and a tracker's F0 (B, T), 0 where unvoiced."""
