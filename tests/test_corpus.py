@@ -368,3 +368,22 @@ def test_a_kind_of_mixture_is_chosen_by_its_path(tmp_path):
     assert "mix_both" in read_corpus(tmp_path).notes[0]
     (u,) = read_corpus(tmp_path / "mix_both").utterances
     assert (u.name, [path.parent.name for path in (u.path, *u.sources)]) == ("a", ["mix_both", "s1", "s2"])
+
+
+def test_a_vctk_like_corpus_keeps_speakers_whose_files_have_the_same_names(tmp_path):
+    recordings = ["wav48/ann/001.wav", "wav48/bo/001.wav", "wav48/cy/001.wav"]
+    corpus = read_corpus(build(tmp_path, [*recordings, ("txt/ann/001.txt", "One"), ("txt/bo/001.txt", "Two")]))
+    assert [(u.speaker, u.text) for u in corpus.utterances] == [("ann", "One"), ("bo", "Two"), ("cy", "")]
+
+
+def test_names_that_differ_only_in_case_keep_their_own_transcripts(tmp_path):
+    build(tmp_path, ["aB.wav", ("aB.TXT", "One"), "ab.wav", ("ab.txt", "Two"), "AB.wav"])
+    if len(os.listdir(tmp_path)) < 5:
+        pytest.skip("this file system ignores case")
+    assert {u.name: u.text for u in read_corpus(tmp_path).utterances} == {"aB": "One", "ab": "Two", "AB": ""}
+
+
+def test_kaldi_segments_find_a_recording_whose_id_has_decomposed_accents(tmp_path):
+    key = unicodedata.normalize("NFD", "zoë")
+    corpus = read_corpus(build(tmp_path, ["a.wav", ("wav.scp", f"{key} a.wav"), ("segments", f"one {key} 1 2")]))
+    assert [(u.name, u.start_s, u.end_s) for u in corpus.utterances] == [("one", 1, 2)]

@@ -107,6 +107,12 @@ def test_what_is_ambiguous_names_file_line_and_cause(read, content, message):
         read(content)
 
 
+def test_a_transcript_is_not_cut_at_its_comma_when_the_halves_share_a_word(read):
+    with pytest.raises(InputError, match="metadata.csv:1: 3 cells"):
+        read("b,I know, I do\nc,Bye\n")
+    assert [text for _, _, text in read("b,In 1908,In nineteen oh eight\nc,Bye,\n")] == ["In nineteen oh eight", "Bye"]
+
+
 @pytest.mark.parametrize("seed", range(60))
 def test_random_tables_come_back_as_written(read, seed):
     rng, separator = random.Random(seed), ",;\t|J"[seed % 5]

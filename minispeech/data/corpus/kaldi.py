@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...errors import InputError
-from ...text import tidy
+from ...text import nfc, tidy
 from .files import Finder, folders_above, origin_notes
 from .lists import Entry, read_pairs
 from .tables import read_span
@@ -75,4 +75,4 @@ def _segments(spans: dict[str, Entry], path: Path) -> Iterator[_Segment]:
         if len(fields) not in (3, 4):
             raise InputError(f"{where}: expected utterance, recording, start and end")
         start_s, end_s = read_span(where, start=fields[1], end=fields[2])
-        yield _Segment(key, fields[0], where, start_s, end_s)
+        yield _Segment(key, nfc(fields[0]), where, start_s, end_s)

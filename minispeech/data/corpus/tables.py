@@ -167,7 +167,7 @@ def _text_table(path: Path, lines: list[str], top: list[int], names_audio: Names
         for separator in separators:
             header = [cell.strip(' "\t') for cell in line.split(separator)]
             if _is_header(header):
-                body = _split(path, lines, index + 1, separator, names_audio)
+                body = _trimmed(_split(path, lines, index + 1, separator, names_audio))
                 return index, _table_under_header(path, body, header, index + 1)
 
         # Lines above the first file that look like its line are files gone missing, and must be reported.
@@ -189,11 +189,14 @@ def _is_header(cells: list[str]) -> bool:
 
 
 def _split(path: Path, lines: list[str], skip: int, separator: str, names_audio: NamesAudio) -> list[Line]:
-    """Each row with content after the first `skip` lines, less its empty cells at the end."""
+    """The rows after the first `skip` lines."""
     if separator in ",;":
-        rows = _csv_rows(path, [""] * skip + lines[skip:], separator, names_audio)
-    else:
-        rows = [(number, _literal_cells(line, separator)) for number, line in enumerate(lines[skip:], skip + 1)]
+        return _csv_rows(path, [""] * skip + lines[skip:], separator, names_audio)
+    return [(number, _literal_cells(line, separator)) for number, line in enumerate(lines[skip:], skip + 1)]
+
+
+def _trimmed(rows: list[Line]) -> list[Line]:
+    """Each row with content, less its empty cells at the end."""
     for _, cells in rows:
         while cells and not cells[-1]:
             cells.pop()
@@ -249,9 +252,11 @@ def _alike(text: str, normalised: str) -> bool:
     return not text or share_a_word or SequenceMatcher(None, text, normalised).ratio() > 0.5
 
 
-def _headerless_table(path: Path, body: list[Line], separator: str) -> Table:
+def _headerless_table(path: Path, rows: list[Line], separator: str) -> Table:
     """LJSpeech's `id|text` or `id|text|normalised text`."""
     remedy = f"add a header row such as path{separator}speaker{separator}text, and quote or remove stray separators"
+    has_pairs = any(len(cells) == 2 and all(cells) for _, cells in rows)
+    body = _trimmed(rows)
     triples = [(number, cells) for number, cells in body if len(cells) == 3]
     fewer, more = sorted(len({cells[column] for _, cells in triples}) for column in (1, 2))
     if triples and 2 * fewer <= more:
@@ -263,6 +268,8 @@ def _headerless_table(path: Path, body: list[Line], separator: str) -> Table:
     unclear = [(number, cells) for number, cells in body if len(cells) > 3]
     if len(unlike) > tolerated:
         unclear += unlike
+    if separator in ",;" and has_pairs:  # among rows of two cells, "a.wav,I know, I do" is one text cut in two
+        unclear += triples
     if unclear:
         number, cells = unclear[0]
         raise InputError(f"{path}:{number}: {len(cells)} cells, and no header says what they are; {remedy}")
