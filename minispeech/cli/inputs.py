@@ -1,7 +1,5 @@
 """The files that a command is asked to work on, a name for each one's output, and what to do when one is bad."""
 
-import argparse
-import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -17,9 +15,7 @@ from .outputs import Outputs
 Output = Callable[[str], Path]  # from an ending, such as ".wav", to the path of that output
 
 
-def gather(
-    paths: Sequence[Path], outputs: Outputs | None = None, other_endings: Sequence[str] = ()
-) -> tuple[list[Utterance], int]:
+def gather(paths: Sequence[Path], outputs: Outputs, other_endings: Sequence[str] = ()) -> tuple[list[Utterance], int]:
     """The utterances of files, folders and lists, with names that differ even in case; and how many are missing."""
     utterances = []
     problems = []
@@ -35,7 +31,7 @@ def gather(
         problems += [f"error: {line}" for line in corpus.skipped]
         for note in corpus.notes:
             warn(note)
-        utterances += _without_earlier_outputs(path, corpus.utterances, outputs) if outputs else corpus.utterances
+        utterances += _without_earlier_outputs(path, corpus.utterances, outputs)
     for problem in problems:
         say(problem)
     return _with_distinct_names(utterances), len(problems)
@@ -68,32 +64,30 @@ def _with_distinct_names(utterances: list[Utterance]) -> list[Utterance]:
 def for_each(
     paths: Sequence[Path],
     work: Callable[[Utterance, Output], None],
-    out: Path = Path(),
-    outputs: Outputs | None = None,
+    out: Path,
+    outputs: Outputs,
     other_endings: Sequence[str] = (),
 ) -> None:
     """Call `work(utterance, output)`, where `output(ending)` claims a path under `out`.
 
-    A bad file is reported, the rest are done, and the command then exits 2. A command that writes gives `outputs`.
+    A bad file is reported, the rest are done, and the command then exits 2.
     """
     utterances, failures = gather(paths, outputs, other_endings)
-    guard = outputs or Outputs(argparse.Namespace(command="minispeech"))
-    guard.protect([*paths, *(utterance.path for utterance in utterances)])
+    outputs.protect([*paths, *(utterance.path for utterance in utterances)])
 
     def output(name: str, ending: str) -> Path:
-        return guard.claim(out / (name + ending))
+        return outputs.claim(out / (name + ending))
 
     done = 0
-    with contextlib.nullcontext() if outputs else guard:
-        for utterance in utterances:
-            try:
-                work(utterance, functools.partial(output, utterance.name))
-                done += 1
-            except BrokenPipeError:
-                raise
-            except (InputError, OSError) as error:
-                say(describe(error))
-                failures += 1
+    for utterance in utterances:
+        try:
+            work(utterance, functools.partial(output, utterance.name))
+            done += 1
+        except BrokenPipeError:
+            raise
+        except (InputError, OSError) as error:
+            say(describe(error))
+            failures += 1
     if failures:
         if done:
             say(f"{failures} of {failures + done} inputs failed; the rest are done")
