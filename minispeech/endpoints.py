@@ -26,8 +26,11 @@ VOWEL_MAX_FALL_DB = 1.5
 VOWEL_MAX_RANGE_DB = 12
 # A creaky or whispered vowel is not periodic, so it must hold longer, and far outweigh any periodic one.
 CREAKY_FRAMES = 7
+CREAKY_MIN_SHARE = 0.5  # of its power, in HARMONICS_HZ
 CREAKY_LEAD_DB = 15
+STAND_IN_RANGE_DB = 10  # where there is no vowel, the frames so near the loudest stand in for one
 STRIKE_FRAMES = 3  # a sound that is loudest so soon after it starts was struck
+AS_LOUD_DB = 3  # levels that differ by less count as the same
 
 SAME_SOUND_GAP = 3
 CONSONANT_GAP = 20  # the longest closure between a vowel and a consonant of its word
@@ -38,6 +41,8 @@ PHRASE_GAP = 80  # a pause that speech about as loud as the rest is joined acros
 PHRASE_RANGE_DB = 15
 MIN_WORD_FRAMES = 15
 MAX_PHRASE_FRAMES = 200
+FRAMES_BEFORE_SENTENCE = 5
+FRAMES_AFTER_SENTENCE = 10
 
 
 class _Sound(NamedTuple):
@@ -124,9 +129,10 @@ def _vowel_frames(wave: np.ndarray, rate: int, level: np.ndarray) -> np.ndarray:
     stands_out = level > SILENT_DB
     plain = level_db(wave, rate // FRAMES_PER_SECOND)
     periodic = _held(periodicity > MIN_PERIODICITY, plain, VOWEL_FRAMES) & stands_out
-    creaky = _held(share > 0.5, plain, CREAKY_FRAMES) & stands_out
-    is_vowel = periodic | (creaky & (level > level[periodic].max(initial=-np.inf) + CREAKY_LEAD_DB))
-    return is_vowel if is_vowel.any() else level > level.max() - 10
+    creaky = _held(share > CREAKY_MIN_SHARE, plain, CREAKY_FRAMES) & stands_out
+    loudest_periodic_db = level[periodic].max(initial=-np.inf)
+    is_vowel = periodic | (creaky & (level > loudest_periodic_db + CREAKY_LEAD_DB))
+    return is_vowel if is_vowel.any() else level > level.max() - STAND_IN_RANGE_DB
 
 
 def _runs(mask: np.ndarray, max_gap: int) -> list[tuple[int, int]]:
@@ -146,7 +152,7 @@ def _sounds(wave: np.ndarray, rate: int, level: np.ndarray, range_db: float) -> 
         sounds = []
         for start, end in _runs(level >= threshold_db, SAME_SOUND_GAP):
             own = level[start:end]
-            is_struck = own[:STRIKE_FRAMES].max() > own.max() - 3
+            is_struck = own[:STRIKE_FRAMES].max() > own.max() - AS_LOUD_DB
             has_vowel = bool(is_vowel[start:end].any())
             sounds.append(_Sound(start, end, own.max(), plain[start:end].max(), has_vowel, is_struck))
         return sounds
@@ -160,7 +166,7 @@ def _speech(sounds: list[_Sound]) -> list[_Sound]:
     """The sounds with a vowel, each widened by the consonants beside it. A strike louder than the speech is none."""
     loudest_db = max(sound.loudness_db for sound in sounds if sound.has_vowel)
     unvoiced = [sound for sound in sounds if not sound.has_vowel]
-    consonants = [sound for sound in unvoiced if not (sound.is_struck and sound.loudness_db > loudest_db + 3)]
+    consonants = [sound for sound in unvoiced if not (sound.is_struck and sound.loudness_db > loudest_db + AS_LOUD_DB)]
     widened = []
     for voiced in (sound for sound in sounds if sound.has_vowel):
         start, end = voiced.start, voiced.end
@@ -181,7 +187,9 @@ def find_sentence(wave: np.ndarray, rate: int) -> tuple[int, int]:
         return 0, len(wave)
     level = _gated(level_db(wave, hop), margin_db=6)
     speech = _speech(_sounds(wave, rate, level, range_db=35))
-    return max((speech[0].start - 5) * hop, 0), min((speech[-1].end + 10) * hop, len(wave))
+    start = (speech[0].start - FRAMES_BEFORE_SENTENCE) * hop
+    end = (speech[-1].end + FRAMES_AFTER_SENTENCE) * hop
+    return max(start, 0), min(end, len(wave))
 
 
 def trim_silence(wave: np.ndarray, rate: int) -> np.ndarray:
@@ -191,7 +199,7 @@ def trim_silence(wave: np.ndarray, rate: int) -> np.ndarray:
 
 
 def find_word(wave: np.ndarray, rate: int) -> tuple[int, int]:
-    """The first and last sample of the strongest word or short phrase, with pauses of up to 0.8 s inside it."""
+    """The start and end, in samples, of the strongest word or short phrase, with pauses of up to 0.8 s inside it."""
     hop = rate // FRAMES_PER_SECOND
     if len(wave) < hop:
         return 0, len(wave)

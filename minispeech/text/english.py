@@ -225,10 +225,8 @@ RULES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (rf"\b{SHORT_MONTH}(?= \d)", _month),
     (rf"(?<=\d ){SHORT_MONTH}", _month),
     (r"#(?=\d)", "number "),
-    (
-        r"\b((?i:vitamin|plan|grade|type|class|section|option|letter|gate)) A\b",
-        r"\1 eigh",
-    ),  # the letter, not the article
+    # The letter A, not the article
+    (r"\b((?i:vitamin|plan|grade|type|class|section|option|letter|gate)) A\b", r"\1 eigh"),
     # Roman numerals: World War II, Henry VIII. A lone letter after a name is more often a word or an initial.
     (
         rf"\b(War|[Cc]hapter|Part|Book|Volume|Act|Scene|Section|Phase|Type) ({NUMERAL})",

@@ -138,7 +138,8 @@ class Tokenizer:
         self._adopt(ordered(learnt | rare), rare, self._dotless_i)
 
         warnings = []
-        if doubtful := [symbol for symbol in sorted(rare) if self._nearest(symbol) == [symbol] and speakable([symbol])]:
+        doubtful = [symbol for symbol in sorted(rare) if self._nearest(symbol) == [symbol] and speakable([symbol])]
+        if doubtful:
             warnings.append(
                 f"the transcripts hold {_listed(doubtful)} under {MIN_EXAMPLES} times each, which is too few to learn "
                 "them; add sentences, or start from a trained model with --init"
@@ -190,7 +191,8 @@ class Tokenizer:
                 left_out.add(symbol)
             if symbol in MARKS and previous != " " and fitted[-1:] == [" "]:  # a closing quote became a space
                 fitted.pop()
-            if chosen and not (chosen == [" "] == fitted[-1:]):
+            is_second_space = chosen == [" "] and fitted[-1:] == [" "]
+            if chosen and not is_second_space:
                 fitted += chosen
             previous = symbol
         return strip(fitted), sorted(left_out)
