@@ -438,7 +438,7 @@ class Trainer:
 
     def _save(self, scores: dict[str, Any] | None = None, must: bool = False) -> None:
         """Unless it `must` succeed, a failure to write is only a warning."""
-        self._loop.unsaved = False
+        self._loop.unsaved = False  # first, so that a signal starts no second save inside this one
         if not self._folder:
             return
         with unwrapped(self.model) as model:
@@ -460,11 +460,16 @@ class Trainer:
             optimizer=self._updater.optimizers[0].state_dict(),
             trainer=position | self._budget.state() | self._updater.state(),
         )
-        is_best = self._updater.good_updates > 0 and self._best.is_beaten_by(scores or {})
+        data = checkpoint.to_bytes(state)
+        written = False
         with contextlib.nullcontext() if must else may_fail(f"the checkpoint of step {self.steps_done}"):
-            self._folder.save(state, best=is_best)
-            if is_best:
-                self._best.record(scores or {})
+            # The best goes first: a run killed in between repeats this validation and writes the same file.
+            if scores and self._updater.good_updates and self._best.is_beaten_by(scores):
+                self._folder.save_best(data)
+                self._best.record(scores)
+            self._folder.save_last(data, self.steps_done)
+            written = True
+        self._loop.unsaved = not written
 
     def _open(
         self, keep: int, resume: str | Path | None, init: Mapping[str, Any] | None, notes: Mapping[str, Any]

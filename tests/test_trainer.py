@@ -16,6 +16,7 @@ from minispeech import checkpoint
 from minispeech import trainer as trainer_module
 from minispeech.checkpoint import CheckpointError
 from minispeech.optim import OPTIMIZERS, make_optimizer, make_schedule
+from minispeech.training import folder as folders
 from minispeech.training.logs import read_log
 
 close = torch.testing.assert_close
@@ -196,6 +197,35 @@ def test_a_full_disk_keeps_the_last_checkpoint_and_the_run(tmp_path, monkeypatch
 
     toy.run(tmp_path, steps=6, save_every=2, on_step=on_step)
     assert "step 4 (No space left" in capsys.readouterr().err and checkpoint.load(tmp_path / "last.pt")["step"] == 6
+
+
+def fill_the_disk_once(monkeypatch, name):
+    write = folders.write_atomically
+
+    def full(path, data):
+        if path.name == name:
+            monkeypatch.undo()
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(path, data)
+
+    monkeypatch.setattr(folders, "write_atomically", full)
+
+
+def test_a_best_checkpoint_that_was_written_before_the_disk_filled_stays(tmp_path, monkeypatch):
+    fill_the_disk_once(monkeypatch, "step-00000002.pt")
+    toy.run(tmp_path, steps=3, validate_every=1, monitor="given", scores=[9, 5, 3, 4])
+    assert checkpoint.load(tmp_path / "best.pt")["step"] == 2
+
+
+def test_a_failed_save_is_made_up_for_when_the_run_ends(tmp_path, monkeypatch):
+    fill_the_disk_once(monkeypatch, "last.pt")
+    model = nn.Linear(16, 1)
+    trainer = trainer_module.Trainer(model, make_optimizer(model, "sgd", 0.1), out=tmp_path, steps=2, save_every=2)
+    for _ in trainer.epochs():
+        for x in trainer.batches(toy.fixed(2)):
+            trainer.backward(model(x).mean())
+            trainer.step()
+    assert checkpoint.load(tmp_path / "last.pt")["step"] == 2
 
 
 def test_a_non_finite_step_leaves_no_trace(tmp_path, capsys):

@@ -68,14 +68,16 @@ class RunFolder:
                 (self.path / "superseded").mkdir(exist_ok=True)
                 path.replace(self.path / "superseded" / path.name)
 
-    def save(self, state: dict[str, Any], best: bool) -> None:
+    def save_best(self, data: memoryview) -> None:
         self._refuse_if_taken_over()
-        data = checkpoint.to_bytes(state)
-        if best:  # it goes first: a run killed in between repeats this validation and writes the same file
-            write_atomically(self.path / "best.pt", data)
+        write_atomically(self.path / "best.pt", data)
+
+    def save_last(self, data: memoryview, step: int) -> None:
+        """Write `last.pt` and `step-N.pt`, and delete the numbered ones that are then too old to keep."""
+        self._refuse_if_taken_over()
         write_atomically(self.path / "last.pt", data)
         if self._keep:
-            write_atomically(self.path / f"step-{state['step']:08d}.pt", data)
+            write_atomically(self.path / f"step-{step:08d}.pt", data)
         newest_first = list(reversed(numbered(self.path).values()))
         for path in newest_first[self._keep :]:
             if path.resolve() != self._protected:
