@@ -284,6 +284,13 @@ def test_numpy_values_are_saved_readably_and_other_objects_refused_at_once(tmp_p
     assert trainer.steps_done == 1 and not (tmp_path / "b/last.pt").exists()
 
 
+def test_a_logged_tensor_counts_as_it_was_then(tmp_path):
+    trainer = begin(tmp_path, steps=3, log_every=3)
+    count = torch.zeros(())
+    fit(trainer, after_step=lambda: trainer.log(count=count.add_(1)))
+    assert read_log(tmp_path)[0]["count"] == 2
+
+
 def test_a_notebooks_cells_can_be_run_again(tmp_path):
     model = network()
     optimizer = SGD(model.parameters(), 0.1)

@@ -70,13 +70,14 @@ class Logs:
 
     def add(self, **values: Any) -> None:
         for name, value in values.items():
-            self._values[name].append(torch.as_tensor(value).detach().float())
+            # A copy, since a parameter or a buffer will have changed by the time that the mean is taken.
+            self._values[name].append(torch.as_tensor(value).detach().to(torch.float32, copy=True))
 
     def take_means(self) -> dict[str, Tensor]:
         """The means of the finite values that were added since the last call."""
         means = {}
         for name, values in self._values.items():
-            stack = torch.stack(values)
+            stack = torch.stack([value.cpu() for value in values])  # a name may get both numbers and GPU tensors
             means[name] = stack.where(stack.isfinite(), math.nan).nanmean(0)
         self._values.clear()
         return means
@@ -96,13 +97,15 @@ class Logs:
             return
         split, step = where["split"], where["step"]
         path = self._folder / "log.jsonl"
+        row = {**where, **values, **where}  # its keys come first, and no value may replace them
         with may_fail(path), path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(finite({**where, **values, **where})) + "\n")
+            file.write(json.dumps(finite(row)) + "\n")
 
         self._open_board(step)
-        for name, value in values.items() if self._board else ():
-            for index, number in np.ndenumerate(value):
-                self._board.add_scalar("/".join([split, name, *(str(i + 1) for i in index)]), number, step)
+        if self._board:
+            for name, value in values.items():
+                for index, number in np.ndenumerate(value):  # a vector gets a curve for each element
+                    self._board.add_scalar("/".join([split, name, *(str(i + 1) for i in index)]), number, step)
 
         parts = [f"{split} step {step}"]
         if left_s is not None:
