@@ -104,6 +104,13 @@ def test_batches_keep_their_type_and_reach_the_device():
     assert batch.pair.x.is_cpu and batch.more["y"][0].is_cpu
 
 
+def test_an_expanded_tensor_can_be_pinned(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda x: torch.empty_strided(x.shape, x.stride()).copy_(x))
+    monkeypatch.setattr(torch.Tensor, "to", lambda x, device, non_blocking: x)
+    expanded = ROWS[0].expand(4, 3)
+    assert torch.equal(to_device(expanded, torch.device("cuda")), expanded)
+
+
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_an_optimiser_over_a_head_and_an_outside_parameter_matches_plain_torch(precision, tmp_path):
     def make():

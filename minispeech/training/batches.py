@@ -37,7 +37,8 @@ def to_device(batch: Any, device: torch.device) -> Any:
     """Move every tensor in a batch. Containers keep their type, except that a plain tuple becomes a list."""
     if isinstance(batch, Tensor):
         if batch.is_cpu and device.type == "cuda" and not batch.is_sparse:
-            return batch.pin_memory().to(device, non_blocking=True)
+            # Pinning keeps the strides, and so cannot copy an expanded tensor, whose elements share memory.
+            return batch.contiguous().pin_memory().to(device, non_blocking=True)
         return batch.to(device)
     if isinstance(batch, tuple | list) and not isinstance(batch, PackedSequence):  # which has a `to` of its own
         parts = [to_device(part, device) for part in batch]
