@@ -18,8 +18,9 @@ from torch import nn
 from torch.optim import SGD, Adam, lr_scheduler
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
-from minispeech import checkpoint
+from minispeech import checkpoint, features
 from minispeech.checkpoint import CheckpointError
+from minispeech.spot import Detector
 from minispeech.trainer import Trainer
 from minispeech.training.batches import to_device
 from minispeech.training.logs import read_log
@@ -348,6 +349,16 @@ def test_recurrences_stay_in_float32_and_onednn_stays_on(kind, precision, tmp_pa
     assert torch.equal(y, rnn(x.float())[0])
     close(packed.data, y[:, 0])
     assert "forward" not in vars(rnn)
+
+
+def test_mels_have_gradients_after_a_detector_has_listened():
+    features._hann.cache_clear()
+    features.mel_filters.cache_clear()
+    detector = Detector(ROOT / "tests/checkpoints/format-1/kws.pt")
+    detector.push(np.zeros(4000, np.float32))
+    wave = torch.randn(4000, requires_grad=True)
+    features.log_mel(wave, detector._spotter.settings).sum().backward()
+    assert wave.grad.any()
 
 
 def test_ranks_may_not_share_a_gpu(monkeypatch):

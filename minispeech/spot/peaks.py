@@ -94,7 +94,6 @@ class PeakStream:
         parts.append(np.full_like(self._recent[:HOLD_ROWS], IMPOSSIBLE))
         return self._decode(parts, floor)
 
-    @torch.inference_mode()
     def _listen(self, wave: np.ndarray) -> list[np.ndarray]:
         """The log posteriors that these samples complete, if any."""
         hop, span = row_span(self.spotter.settings)
@@ -103,7 +102,9 @@ class PeakStream:
         self._samples = samples[n_rows * hop :]
         if not n_rows:
             return []
-        return [self._advance(_features(self.spotter, torch.from_numpy(samples.T)), real=1.0)]
+        # Not in inference mode: the window and filters are cached, and a later caller may need gradients through them.
+        features = _features(self.spotter, torch.from_numpy(samples.T))
+        return [self._advance(features, real=1.0)]
 
     @torch.inference_mode()
     def _advance(self, features: Tensor, real: float) -> np.ndarray:
