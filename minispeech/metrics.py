@@ -23,7 +23,7 @@ N_CEPSTRA = 13
 
 class _Triple(NamedTuple):
     contrast: tuple[str, str]  # the phones of A and B
-    a: np.ndarray  # (frames, D), each of length 1
+    a: np.ndarray  # (frames, D): unit vectors
     b: np.ndarray
     x: np.ndarray
 
@@ -44,6 +44,8 @@ def _cheapest_totals(cost: np.ndarray) -> np.ndarray:
 def _warp(costs: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """For each cost matrix, the mean along its cheapest path; and the paths (steps, 2, matrices), -1 when done."""
     sizes = np.array([cost.shape for cost in costs]).T  # (2, matrices)
+    if not sizes.all():
+        raise InputError("a sequence of no frames cannot be aligned; leave it out")
     padded = np.zeros((*sizes.max(1), len(costs)))
     for index, cost in enumerate(costs):
         padded[: len(cost), : cost.shape[1], index] = cost

@@ -4,6 +4,7 @@ import pytest
 import scipy.fft
 
 from minispeech import metrics
+from minispeech.errors import InputError
 
 
 def test_si_sdr_improvement_equals_the_judges(judge):
@@ -50,6 +51,14 @@ def test_abx_is_zero_for_phones_and_chance_for_anything_else(across):
     assert 42 < metrics.abx_error(tokens(0, 3, rng), across) < 58
     assert metrics.abx_error([(np.ones((3, 2)), *token[1:]) for token in tokens(0, 0, rng)], across) == 50
     assert metrics.abx_error(tokens(1, 1, rng)[:1], across) is None
+
+
+def test_a_sequence_of_no_frames_is_refused():
+    items = tokens(1, 1, np.random.default_rng(0))
+    with pytest.raises(InputError, match="no frames"):
+        metrics.abx_error([*items, (np.ones((0, 8)), *items[0][1:])])
+    with pytest.raises(InputError, match="no frames"):
+        metrics.mel_cepstral_distortion(np.ones((0, 80)), np.ones((5, 80)))
 
 
 def test_abx_agrees_with_the_judge(judge, tmp_path):
