@@ -13,9 +13,11 @@ from torch import Tensor
 from . import checkpoint
 from .errors import InputError
 
+RNN_BY_GATES = {4: "lstm", 3: "gru", 1: "rnn"}
+
 
 class _ArraysOnly(pickle.Unpickler):
-    """Builds plain containers and number arrays from a pickle's data; no function that it names is called."""
+    """Builds plain containers, with an `Inert` record in place of each array; no function that it names is called."""
 
     class Inert:
         def __init__(self, *arguments: Any) -> None:
@@ -32,15 +34,22 @@ class _ArraysOnly(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it refers to {module}.{name}")
 
 
+def _floats(array: _ArraysOnly.Inert) -> Tensor:
+    """The numbers of a pickled NumPy array of floats, flattened."""
+    _version, _shape, dtype, _is_fortran, data = array.state
+    byte_order = dtype.state[1]
+    kind = dtype.arguments[0]
+    if kind not in ("f4", "f8"):
+        raise ValueError(f"they are {kind}, not floats")
+    return torch.from_numpy(np.frombuffer(data, byte_order + kind).astype(np.float32))
+
+
 def _statistics(path: Path, n_bins: int) -> dict[str, Tensor]:
+    """Each bin's mean and deviation, from deep clustering's `cmvn.dict`."""
     try:
         with path.open("rb") as file:
-            found, statistics = _ArraysOnly(file, encoding="bytes").load(), {}
-        for name in ("mean", "std"):
-            *_, dtype, _, data = found[name].state
-            kind = dtype.state[1] + {"f4": "f4", "f8": "f8"}[dtype.arguments[0]]
-            statistics[name] = torch.from_numpy(np.frombuffer(data, kind).astype(np.float32).reshape(n_bins))
-        return statistics
+            arrays = _ArraysOnly(file, encoding="bytes").load()
+        return {name: _floats(arrays[name]).reshape(n_bins) for name in ("mean", "std")}
     except Exception as error:  # a damaged pickle can raise anything
         raise InputError(
             f"{path}: cannot read {n_bins} means and deviations ({error}); put upstream's cmvn.dict there"
@@ -49,34 +58,35 @@ def _statistics(path: Path, n_bins: int) -> dict[str, Tensor]:
 
 def cpc_name(name: str) -> str:
     """Our name for a tensor of upstream's VQ-CPC encoder."""
-    return re.sub(r"^codebook\.", "quantizer.", re.sub(r"^encoder\.", "layers.", name))
+    name = re.sub(r"^encoder\.", "layers.", name)
+    return re.sub(r"^codebook\.", "quantizer.", name)
 
 
 def _cpc(state: dict[str, Any]) -> dict[str, Any]:
     weights = {cpc_name(name): tensor for name, tensor in state["encoder"].items()}
     channels, n_mels, _ = weights["conv.weight"].shape
     n_codes, z_dim = weights["quantizer.embedding"].shape
-    sizes = dict(
-        n_mels=n_mels, channels=channels, n_codes=n_codes, z_dim=z_dim, c_dim=weights["rnn.weight_hh_l0"].shape[1]
-    )
+    c_dim = weights["rnn.weight_hh_l0"].shape[1]
+    sizes = dict(n_mels=n_mels, channels=channels, n_codes=n_codes, z_dim=z_dim, c_dim=c_dim)
     model = {f"encoder.{name}": tensor for name, tensor in weights.items()}
     model |= {f"criterion.{name}": tensor for name, tensor in state.get("cpc", {}).items()}
     return dict(config=dict(model=sizes, features="upstream"), model=model)
 
 
 def _dcnet(weights: dict[str, Any], path: Path) -> dict[str, Any]:
-    (gates, hidden), n_bins = weights["rnn.weight_hh_l0"].shape, weights["rnn.weight_ih_l0"].shape[1]
+    gate_rows, hidden = weights["rnn.weight_hh_l0"].shape
+    n_bins = weights["rnn.weight_ih_l0"].shape[1]
+    forward_layers = [name for name in weights if re.fullmatch(r"rnn\.weight_hh_l\d+", name)]
     sizes = dict(
         n_bins=n_bins,
         hidden=hidden,
-        rnn={4: "lstm", 3: "gru", 1: "rnn"}[gates // hidden],
+        rnn=RNN_BY_GATES[gate_rows // hidden],
         embedding_dim=len(weights["embed.bias"]) // n_bins,
-    )
-    sizes |= dict(
-        layers=sum(bool(re.fullmatch(r"rnn\.weight_hh_l\d+", key)) for key in weights),
+        layers=len(forward_layers),
         bidirectional="rnn.weight_hh_l0_reverse" in weights,
     )
-    features = dict(rate=8000, n_fft=2 * (n_bins - 1), hop=(n_bins - 1) // 2, normalise=False)
+    n_fft = 2 * (n_bins - 1)
+    features = dict(rate=8000, n_fft=n_fft, hop=n_fft // 4, normalise=False)
     return dict(
         config=dict(model=sizes, features=features, n_speakers=2, loss="classic"),
         model=weights | _statistics(path.with_name("cmvn.dict"), n_bins),

@@ -101,11 +101,13 @@ class Detector:
         """
         pieces = wave if isinstance(wave, Iterator) else [wave]
         best = None
+        best_score = -1.0  # an event's own is rounded
         for peaks, heard_s in timed_peaks(self._spotter, pieces, rate, floor=0.0):
             for peak in peaks:
-                if best is None or peak.score > best[0]:
-                    best = peak.score, self._event(peak, heard_s)
-        return best[1] if best else None
+                if peak.score > best_score:
+                    best = self._event(peak, heard_s)
+                    best_score = peak.score
+        return best
 
     @property
     def _floor(self) -> float:

@@ -1,5 +1,6 @@
 """Let the user see and hear what was kept of each keyword recording."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -51,7 +52,7 @@ def _write(path: Path, clips: Clips) -> None:
     path.with_suffix(".txt").write_text("".join(labels), "utf-8", "backslashreplace")
 
     # Every word gets a cell of the same width, so that an odd one stands out.
-    n_panels = -(-len(words) // WORDS_A_PANEL)
+    n_panels = math.ceil(len(words) / WORDS_A_PANEL)
     cells = torch.zeros(n_panels * WORDS_A_PANEL, max(map(len, words)) + RATE // 10)
     for cell, word in zip(cells, words, strict=False):
         cell[: len(word)] = torch.from_numpy(word)

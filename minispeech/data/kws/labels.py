@@ -33,6 +33,7 @@ def keyword_of(utterance: Utterance, keywords: Sequence[str]) -> str | None:
 def mentions(utterance: Utterance, keywords: Sequence[str]) -> bool:
     """Speech that holds a keyword somewhere is neither a keyword clip nor a negative."""
     text = plain(utterance.text)
+    # Only Latin letters make a longer word of it, since some other scripts put no spaces between words.
     return any(re.search(rf"(?<![a-z]){re.escape(plain(keyword))}(?![a-z])", text) for keyword in keywords)
 
 

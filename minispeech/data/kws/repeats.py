@@ -14,6 +14,10 @@ MAX_WORD_SECONDS = 2.0
 FRAME_S = 0.01
 # The pause that parts two repeats, and how many repeats make it believable. A phrase can hold one short pause.
 PAUSES = ((0.6, 2), (0.25, 3))
+CLICK_FRAMES = 4  # a sound as short as this is smoothed away
+BACKGROUND_PERCENTILE = 10
+OVER_BACKGROUND_DB = 10  # sound is this far over the background,
+UNDER_PEAK_DB = (10, 30)  # as long as that puts its threshold in this range under the peak
 LENGTH_RATIO = 1.8  # repeats are this near to the typical one in length,
 LEVEL_DB = 15  # and this near in level. That leaves out clicks, breaths and distant voices.
 
@@ -72,17 +76,18 @@ def _bursts(level: np.ndarray, pause_s: float) -> np.ndarray:
     """(bursts, 2): the first frame and the end of each stretch of sound with no pause as long as `pause_s`."""
     if not len(level):
         return np.zeros((0, 2), int)
-    windows = np.lib.stride_tricks.sliding_window_view(np.pad(level, 4, "edge"), 9)
-    smooth = np.median(windows, axis=1)  # removes clicks
-    peak = smooth.max()
-    background = np.percentile(smooth, 10)
-    threshold = min(max(peak - 30, background + 10), peak - 10)
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(level, CLICK_FRAMES, "edge"), 2 * CLICK_FRAMES + 1)
+    smooth = np.median(windows, axis=1)
+    background = np.percentile(smooth, BACKGROUND_PERCENTILE)
+    highest, lowest = (smooth.max() - db for db in UNDER_PEAK_DB)
+    threshold = np.clip(background + OVER_BACKGROUND_DB, lowest, highest)
     loud = np.flatnonzero(smooth >= threshold)
     groups = np.split(loud, np.flatnonzero(np.diff(loud) > pause_s / FRAME_S) + 1)
     return np.array([(group[0], group[-1] + 1) for group in groups])
 
 
 def _strengths(bursts: np.ndarray, level: np.ndarray) -> np.ndarray:
+    """Each burst's amplitude, summed over its frames."""
     return np.array([(10 ** (level[first:last] / 20)).sum() for first, last in bursts])
 
 
