@@ -18,8 +18,9 @@ from torch import nn
 from torch.optim import SGD, Adam, lr_scheduler
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
-from minispeech import checkpoint
+from minispeech import checkpoint, features
 from minispeech.checkpoint import CheckpointError
+from minispeech.spot import Detector
 from minispeech.trainer import Trainer
 from minispeech.training.batches import to_device
 from minispeech.training.logs import read_log
@@ -102,6 +103,13 @@ def test_batches_keep_their_type_and_reach_the_device():
     packed = to_device(nn.utils.rnn.pack_sequence([ROWS]), torch.device("meta"))
     assert packed.data.is_meta and packed.batch_sizes.is_cpu
     assert batch.pair.x.is_cpu and batch.more["y"][0].is_cpu
+
+
+def test_an_expanded_tensor_can_be_pinned(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda x: torch.empty_strided(x.shape, x.stride()).copy_(x))
+    monkeypatch.setattr(torch.Tensor, "to", lambda x, device, non_blocking: x)
+    expanded = ROWS[0].expand(4, 3)
+    assert torch.equal(to_device(expanded, torch.device("cuda")), expanded)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
@@ -284,6 +292,13 @@ def test_numpy_values_are_saved_readably_and_other_objects_refused_at_once(tmp_p
     assert trainer.steps_done == 1 and not (tmp_path / "b/last.pt").exists()
 
 
+def test_a_logged_tensor_counts_as_it_was_then(tmp_path):
+    trainer = begin(tmp_path, steps=3, log_every=3)
+    count = torch.zeros(())
+    fit(trainer, after_step=lambda: trainer.log(count=count.add_(1)))
+    assert read_log(tmp_path)[0]["count"] == 2
+
+
 def test_a_notebooks_cells_can_be_run_again(tmp_path):
     model = network()
     optimizer = SGD(model.parameters(), 0.1)
@@ -334,6 +349,16 @@ def test_recurrences_stay_in_float32_and_onednn_stays_on(kind, precision, tmp_pa
     assert torch.equal(y, rnn(x.float())[0])
     close(packed.data, y[:, 0])
     assert "forward" not in vars(rnn)
+
+
+def test_mels_have_gradients_after_a_detector_has_listened():
+    features._hann.cache_clear()
+    features.mel_filters.cache_clear()
+    detector = Detector(ROOT / "tests/checkpoints/format-1/kws.pt")
+    detector.push(np.zeros(4000, np.float32))
+    wave = torch.randn(4000, requires_grad=True)
+    features.log_mel(wave, detector._spotter.settings).sum().backward()
+    assert wave.grad.any()
 
 
 def test_ranks_may_not_share_a_gpu(monkeypatch):
