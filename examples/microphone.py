@@ -35,6 +35,8 @@ class Listener:
     """One stream of audio through a graph from `minispeech export --audio`."""
 
     def __init__(self, graph: onnxruntime.InferenceSession, threshold: float | None = None) -> None:
+        if threshold is not None and not 0 < threshold <= 1:
+            raise SystemExit(f"error: --threshold {threshold}: give a score above 0 and at most 1")
         self.graph = graph
         settings = json.loads(graph.get_modelmeta().custom_metadata_map["minispeech"])
         self.keywords = settings["keywords"]

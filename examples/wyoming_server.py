@@ -88,6 +88,7 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
 
 async def serve(args: argparse.Namespace) -> None:
     graph = open_graph(args.graph)
+    Listener(graph, args.threshold)  # so that a wrong threshold shows now, and not at the first client
     await AsyncTcpServer(args.host, args.port).run(functools.partial(Handler, graph, args.threshold))
 
 

@@ -38,6 +38,14 @@ def test_only_our_own_unchanged_files_are_replaced(tmp_path):
     assert path.read_text() == "ours"
 
 
+def test_a_file_that_overwrite_failed_to_replace_stays_the_users(tmp_path):
+    (path := tmp_path / "a.wav").write_text("yours")
+    with pytest.raises(TypeError):
+        write(path, text=None, overwrite=True)
+    with pytest.raises(InputError, match="a.wav: exists"):
+        write(path)
+
+
 def test_an_input_or_a_checkpoint_is_never_replaced(tmp_path):
     write(tmp_path / "a.wav")
     (tmp_path / "link.wav").hardlink_to(tmp_path / "a.wav")

@@ -26,7 +26,7 @@ BOTH = pytest.mark.parametrize("model", ["tacotron", "diffspeech"])
 
 def test_symbols():
     assert text.split_symbols(" E\u0301’a\t中 ", False) == list("é'a 中")
-    assert text.symbol_table(["AH0 b", "b"], True, inherited=["<pad>", "z"]) == [*text.SPECIAL, "AH0", "b", "z"]
+    assert text.symbols.ordered({"b", "<pad>", "z", "AH0"}) == [*text.SPECIAL, "AH0", "b", "z"]
 
 
 def test_long_text_is_cut_at_the_best_place():

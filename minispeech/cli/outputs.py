@@ -66,6 +66,7 @@ class Outputs:
         self._inputs: set[tuple[int, int]] = set()
         self._claimed: set[Path] = set()
         self._unfinished: list[Path] = []
+        self._users_own: dict[Path, str] = {}  # the digests of the files that --overwrite is to replace
         self._records: dict[Path, _Record] = {}
         self._can_record = True
         self.protect([getattr(args, "checkpoint", None), *inputs])
@@ -73,8 +74,8 @@ class Outputs:
     def __enter__(self) -> "Outputs":
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.finish()
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        self.finish(failed=kind is not None)
 
     def protect(self, inputs: Iterable[Path | None]) -> None:
         """Never let these files be replaced or removed, whoever wrote them."""
@@ -92,13 +93,18 @@ class Outputs:
         path.parent.mkdir(parents=True, exist_ok=True)
         self._claimed.add(target)
         self._unfinished.append(target)
-        self._note(target, UNFINISHED)
+        if target.is_file() and not self._writer(target):
+            self._users_own[target] = _digest(target)
+        else:
+            self._note(target, UNFINISHED)
         return path
 
-    def finish(self) -> None:
+    def finish(self, failed: bool = False) -> None:
         """Record the claimed files as they now are. Leaving the `with` block does this."""
         for target in self._unfinished:
-            self._note(target, _digest(target) if target.is_file() else "")
+            digest = _digest(target) if target.is_file() else ""
+            if not (failed and digest == self._users_own.get(target)):  # that one is still the user's
+                self._note(target, digest)
         self._unfinished.clear()
 
     def is_earlier_output(self, path: Path) -> bool:

@@ -49,6 +49,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--channels", type=flags.COUNT, help="of samples on standard input (default: 1)")
     add("--best", action="store_true", help="only each input's likeliest keyword, however low (default: every event)")
     add("--save", type=Path, metavar="DIR", help="keep the audio of each event there (default: keep none)")
+    add("--overwrite", **options.OVERWRITE)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -371,10 +371,6 @@ class SourceFilter(nn.Module):
 
     # Matching.
 
-    def _rescale(self, spectrum: Tensor, log_gains: Tensor) -> Tensor:
-        """A spectrum (B, T, F) with a gain for each mel band (B, T, M) -> a wave (B, N)."""
-        return self._istft(spectrum * exact_product(log_gains.clamp(*MATCH_LIMITS), self.to_bins).exp())
-
     def _match_bands(self, wave: Tensor, mel: Tensor, rounds: int) -> Tensor:
         """Move a wave (B, N) towards one that has this mel.
 
@@ -387,8 +383,9 @@ class SourceFilter(nn.Module):
         for index in range(rounds):
             spectrum = self._stft(ahead)
             lack = mel - self._bands(spectrum).log()  # (B, T, M)
+            log_gains = torch.where(at_floor, lack.clamp(max=0), lack).clamp(*MATCH_LIMITS)
             previous = wave
-            wave = self._rescale(spectrum, torch.where(at_floor, lack.clamp(max=0), lack))
+            wave = self._istft(spectrum * exact_product(log_gains, self.to_bins).exp())
             ahead = wave + MATCH_MOMENTUM * (wave - previous) if index else wave
         return wave
 

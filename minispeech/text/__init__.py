@@ -9,7 +9,6 @@ from .symbols import nfc as nfc
 from .symbols import pieces as pieces
 from .symbols import speakable as speakable
 from .symbols import split_symbols as split_symbols
-from .symbols import symbol_table as symbol_table
 from .symbols import tidy as tidy
 from .tokenizer import Tokenizer
 

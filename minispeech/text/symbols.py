@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from .prose import leads_on
 
@@ -44,11 +44,6 @@ def split_symbols(text: str, phonemes: bool, dotless_i: bool = False) -> list[st
     if phonemes:
         return tidy(text).split()
     return list(tidy(lower(nfc(text).translate(PLAIN), dotless_i)))
-
-
-def symbol_table(texts: Iterable[str], phonemes: bool, inherited: Sequence[str] = ()) -> list[str]:
-    """Every symbol of the texts and of `inherited`, in the order of their ids."""
-    return ordered({symbol for text in texts for symbol in split_symbols(text, phonemes)} | set(inherited))
 
 
 def ordered(symbols: set[str]) -> list[str]:
