@@ -26,6 +26,7 @@ RECIPES = {
         steps=6000,
         batch_size=32,
         detection_weight=0.2,
+        augment=0.5,
         workers=1,
         optimizer="soap",
         beta2=0.98,
@@ -39,9 +40,13 @@ RECIPES = {
 }
 DEMO_KEYWORD = "minami"
 WORD_FINDER = 2  # the version of the rule that cuts words out of recordings; a run whose config lacks it uses 1
+FROZEN_SHARE = 0.4  # of a base's units, if takes are few: those would wear away what it knows of other voices
 VALID_FALSE_ALARMS = 2  # validation has enough scenes to expect this many,
 VALID_SCENES_PER_SPEECH = 3  # but uses each stretch of held-out speech at most this often
 MIN_VALID_BATCHES = 8
+AMPLE_SPEECH_HOURS = 0.25  # with this much held out and many takes, the scores alone can set a threshold,
+LOWEST_THRESHOLD = 0.2  # down to this;
+CAUTIOUS_THRESHOLD = 0.5  # and otherwise down to this
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -68,6 +73,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--hard-negatives", **corpora, help="false alarms from spot --save, for a tenth of the scenes (default: none)")
     add("--augment", type=flags.SHARE, default=0.0, metavar="SHARE", help="of scenes warped, muffled or hurried")
     add("--from-scratch", action="store_true", help="start from random weights (default: from the shipped base)")
+    add("--freeze", type=flags.WHOLE, metavar="UNITS", help="the first ones (default: 2 of the base's, for few takes)")
     args = flags.parse(parser, argv, "kws", RECIPES)
     if args.data and not args.keywords:
         parser.error("--data needs --keywords: the names of the folders that hold your words")
@@ -82,15 +88,15 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     return args
 
 
-def find_stock(args: argparse.Namespace, run: Run) -> Path | None:
-    """The base whose ordinary speech and noise make up for too few of the user's, if this run descends from one."""
-    if not (args.data and run.inherited.get("stock")):
+def find_base(args: argparse.Namespace, run: Run) -> Path | None:
+    """The base that this run descends from, if any. Besides the weights, it aligns the takes and adds other sounds."""
+    if not args.data or not ("symbols" in run.inherited or "from_base" in run.inherited):
         return None
     init_is_base = args.init and "symbols" in checkpoint.load(args.init, "kws")["config"]
     return args.init if init_is_base else kws.BASE
 
 
-def prepare(args: argparse.Namespace, run: Run, word_finder: int, stock: Path | None) -> tuple[Scenes, Scenes]:
+def prepare(args: argparse.Namespace, run: Run, word_finder: int, base: Path | None) -> tuple[Scenes, Scenes]:
     """Cache the recordings, and give the training and the validation batches."""
     stages = kws.curriculum(args.stage or [])
     train, valid = kws.load_sounds(
@@ -102,7 +108,7 @@ def prepare(args: argparse.Namespace, run: Run, word_finder: int, stock: Path | 
         folder=args.cache,
         hard_negatives=args.hard_negatives or [],
         word_finder=word_finder,
-        stock=stock,
+        base=base,
     )
     train_set = Scenes(
         train,
@@ -124,7 +130,7 @@ def prepare(args: argparse.Namespace, run: Run, word_finder: int, stock: Path | 
     n_batches = args.valid_batches or max(math.ceil(wanted_hours / batch_hours), MIN_VALID_BATCHES)
     valid_set = replace(train_set, sounds=valid, n_batches=n_batches, training=False)
 
-    if not args.negatives and not stock:
+    if not args.negatives and not base:
         run.warn("no --negatives: the model hears little other speech, so expect false alarms in conversation")
     if not train.noise:
         run.warn("no --noise: the model hears only hiss, so expect misses and false alarms in real noise")
@@ -137,6 +143,12 @@ def prepare(args: argparse.Namespace, run: Run, word_finder: int, stock: Path | 
     return train_set, valid_set
 
 
+def units_to_freeze(args: argparse.Namespace, model: DFSMN, train_set: Scenes, base: Path | None) -> int:
+    if args.freeze is not None:
+        return args.freeze
+    return round(FROZEN_SHARE * len(model.units)) if base and train_set.sounds.has_few_takes else 0
+
+
 def draw_posteriors(trainer: Trainer, features: Tensor, labels: Tensor, logits: Tensor, said: Tensor) -> None:
     """Three scenes end to end, with keywords if any has one: their mels, their labels and the model's posteriors."""
     shown = said.sum(1).argsort(descending=True)[:3]
@@ -147,8 +159,10 @@ def draw_posteriors(trainer: Trainer, features: Tensor, labels: Tensor, logits: 
         save_picture(folder / "posteriors.png", mels.flatten(0, 1), truth.flatten(0, 1), posteriors.flatten(0, 1))
 
 
-def validate(trainer: Trainer, model: DFSMN, valid_set: Scenes, args: argparse.Namespace) -> dict[str, Any]:
-    """Score the held-out scenes, and set each keyword's threshold from the scenes without a keyword."""
+def validate(
+    trainer: Trainer, model: DFSMN, valid_set: Scenes, args: argparse.Namespace, lowest: float
+) -> dict[str, Any]:
+    """Score the held-out scenes, and set each keyword's threshold from those without a keyword, `lowest` at least."""
     rows = []
     said_rows = []
     best_rows = []
@@ -170,7 +184,7 @@ def validate(trainer: Trainer, model: DFSMN, valid_set: Scenes, args: argparse.N
     hours = valid_set.hours * len(said) / (len(valid_set) * valid_set.batch_size)
     allowed = args.false_alarms * hours / len(args.keywords)
     negatives = best[~said.any(1)]
-    thresholds = np.array([spot.calibrate(keyword_column, allowed) for keyword_column in negatives.T])
+    thresholds = np.array([spot.calibrate(column, allowed, lowest=lowest) for column in negatives.T])
     trainer.extra["thresholds"] = dict(zip(args.keywords, thresholds.tolist(), strict=True))
 
     missed = (best < thresholds)[said]
@@ -188,8 +202,8 @@ def main(argv: list[str] | None = None) -> None:
 
     # Data: scenes made on the fly, in which each frame is filler or one of the equal parts (states) of a keyword.
     word_finder = run.inherited.get("word_finder", 1) if run.resuming else WORD_FINDER
-    stock = find_stock(args, run)
-    train_set, valid_set = prepare(args, run, word_finder, stock)
+    base = find_base(args, run)
+    train_set, valid_set = prepare(args, run, word_finder, base)
     classes = class_names(args.keywords, args.states)
 
     # Model: it standardises its own inputs, by a few batches from the middle of the curriculum.
@@ -197,13 +211,19 @@ def main(argv: list[str] | None = None) -> None:
     model = DFSMN(**sizes)
     batches = [train_set.batch(index=0, epoch=0, progress=0.5, rng=np.random.default_rng(seed)) for seed in range(4)]
     model.standardize(torch.cat([batch.features.flatten(0, 2) for batch in batches]))
+    n_frozen = units_to_freeze(args, model, train_set, base)
+    if n_frozen:
+        model.input.requires_grad_(False)
+        model.units[:n_frozen].requires_grad_(False)
     run.compile(model.units)
 
     # Trainer: it resumes, or loads the base or --init. The last layer's rows are named, so known words are kept.
     config = dict[str, Any](model=sizes, features=asdict(kws.FEATURES), keywords=args.keywords, n_states=args.states)
     config["word_finder"] = word_finder
-    if stock:
-        config["stock"] = True
+    if base:
+        config["from_base"] = True
+    if n_frozen:
+        config["frozen_units"] = n_frozen
     config["data"] = dict(
         train=train_set.sounds.fingerprint(),
         valid=valid_set.sounds.fingerprint(),
@@ -219,8 +239,10 @@ def main(argv: list[str] | None = None) -> None:
         trainer.extra["recordings"] = sorted(train_set.sounds.signatures() | valid_set.sounds.signatures())
 
     # A short validation comes first, so that a mistake in it shows at once.
+    is_ample = valid_set.sounds.speech_hours >= AMPLE_SPEECH_HOURS and not train_set.sounds.has_few_takes
+    lowest = LOWEST_THRESHOLD if base and is_ample else CAUTIOUS_THRESHOLD
     if trainer.validation_due:
-        trainer.checkpoint(validate(trainer, model, valid_set, args))
+        trainer.checkpoint(validate(trainer, model, valid_set, args, lowest))
 
     for _epoch in trainer.epochs():
         for features, labels in trainer.batches(train_set):  # (B, T, C, F), and classes (B, T)
@@ -236,7 +258,7 @@ def main(argv: list[str] | None = None) -> None:
             # Log; now and then, validate and save.
             trainer.log(loss=loss)
             if trainer.validation_due:
-                trainer.checkpoint(validate(trainer, model, valid_set, args))
+                trainer.checkpoint(validate(trainer, model, valid_set, args, lowest))
 
     best = args.out / "best.pt"
     if trainer.is_writer and best.exists():

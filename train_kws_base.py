@@ -98,7 +98,7 @@ def main(argv: list[str] | None = None) -> None:
 
     # Trainer: the last layer's rows are named, so a keyword run that starts from this one replaces just those.
     data = dict(train=train_set.sounds.fingerprint(), valid=valid_set.sounds.fingerprint())
-    config = dict(model=sizes, features=asdict(kws.FEATURES), symbols=classes, stock=True, data=data)
+    config = dict(model=sizes, features=asdict(kws.FEATURES), symbols=classes, data=data)
     rows = {"decision.weight": classes, "decision.bias": classes}
     trainer = run.trainer(model, run.optimizer(model), run.schedule(), config=config, rows=rows)
 

@@ -50,7 +50,9 @@ MODELS = {  # the small presets, in small batches
     "diffspeech": Model(
         "train_tts --model diffspeech --batch-frames 300 --diffusion-share 0.5", (SYNTHESIZE, EVALUATE_VOICE)
     ),
-    "kws": Model("train_kws --keywords minami --batch-size 2 --valid-batches 1", ("spot {best} {wav}", EVALUATE)),
+    "kws": Model(
+        "train_kws --from-scratch --keywords minami --batch-size 2 --valid-batches 1", ("spot {best} {wav}", EVALUATE)
+    ),
     "vocoder": Model("train_vocoder --batch-size 2", ("vocode {best} {wav} --out {out}", EVALUATE_VOICE)),
     "vc": Model(
         "train_vc --units {cpc} --batch-size 2", ("convert {best} {wav} --speaker v2 --out {out}", EVALUATE_VOICE)

@@ -486,7 +486,7 @@ class Trainer:
                 self.say(f"warning: init is not used, since {resume or self.out} holds a run")
         elif init:
             fresh = checkpoint.transfer(self.model, init, self._header["rows"])
-            self.say(f"loaded the starting weights; left fresh: {', '.join(fresh) or 'nothing'}")
+            self.say(f"loaded the starting weights; left fresh: {_briefly(fresh)}")
         self._ranks.share([*self.model.parameters(), *self.model.buffers(), *self._updater.outside()])
         if self._plan.validate_only:
             self.validation_due = True
@@ -521,6 +521,11 @@ class Trainer:
             self._updater.restore(state, where)
             news = "finished; a larger budget continues" if self._budget.finished else "resuming"
             self.say(f"step {self.steps_done}: {news}")
+
+
+def _briefly(names: Sequence[str], at_most: int = 6) -> str:
+    more = f" and {len(names) - at_most} more" if len(names) > at_most else ""
+    return ", ".join(names[:at_most]) + more or "nothing"
 
 
 def _for_json(value: Any) -> Any:

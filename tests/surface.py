@@ -1,6 +1,7 @@
 """What is public, as lines of text. `python tests/surface.py` adds any new ones to tests/public.txt."""
 
 import argparse
+import contextlib
 import importlib
 import inspect
 import pkgutil
@@ -40,7 +41,7 @@ def options():
     (table,) = (action for action in cli.parser()._actions if isinstance(action, argparse._SubParsersAction))
     parsers = {f"minispeech {name}": parser for name, parser in table.choices.items()}
     for script in (path.stem for path in sorted(PROMISED.parents[1].glob("train_*.py"))):
-        with mock.patch.object(flags, "parse") as parse:
+        with mock.patch.object(flags, "parse", side_effect=SystemExit) as parse, contextlib.suppress(SystemExit):
             importlib.import_module(script).parse([])
         parsers[script] = parse.call_args.args[0]
     for name, parser in parsers.items():

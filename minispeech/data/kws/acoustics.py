@@ -21,7 +21,8 @@ RECORDED_NOISE_CHANCE = 0.9  # otherwise the noise is hiss
 NO_ROOM_CHANCE = 0.05  # in training
 NO_ROOM_CHANCE_FOR_ONE_MIC = 0.35  # such as a phone or a headset
 TEMPOS = (0.85, 0.92, 1, 1.08, 1.17)
-WIDER_TEMPOS = (0.8, 1, 1.17, 1.28, 1.4)
+WIDER_TEMPOS = (0.8, 1, 1.17, 1.28, 1.4)  # for sentences
+WORD_TEMPOS = (0.6, 0.7, 0.8, 1.17, 1.28, 1.4)  # a word that is said alone may also be drawn out
 RESPONSE_KNOTS = 7
 RESPONSE_NEPERS = 0.45  # the standard deviation at each knot: 4 dB
 WARP_BANDS = 1.5  # about 12% of the frequency
@@ -44,6 +45,7 @@ class Acoustics:
     augment: float  # the share of scenes with another vocal tract and a muffled microphone
     training: bool
     device: str  # for the convolutions and the features
+    wider_tempos: Sequence[float] = WIDER_TEMPOS  # for the share `augment` of the batches
 
     def record(
         self, talk: Talk, n_scenes: int, samples: int, stage: Stage, rng: np.random.Generator
@@ -52,7 +54,7 @@ class Acoustics:
         n_mics = 1 if rng.random() < self.single_rate else self.n_mics
         settings = FEATURES
         if self.training:  # another hop changes the tempo but not the pitch
-            tempos = WIDER_TEMPOS if self.augment and rng.random() < self.augment else TEMPOS
+            tempos = self.wider_tempos if self.augment and rng.random() < self.augment else TEMPOS
             settings = replace(FEATURES, hop=int(FEATURES.hop * rng.choice(tempos)))
 
         parts = []

@@ -13,8 +13,10 @@ from ...errors import InputError
 from ..cache import cached, read_sound
 from ..clips import Clips, hold_out
 from ..corpus import Corpus, Utterance, read_corpus
+from .alignment import align_takes
 from .frontend import RATE
 from .labels import is_unlabelled, keyword_of, keywords_in, mentions, plain
+from .mosaics import Mosaics, find_mosaics
 from .repeats import MAX_WORD_SECONDS, MIN_WORD_SECONDS, split_repeats
 from .stock import unpack
 from .tracks import at_unit_level
@@ -24,6 +26,7 @@ HELD_OUT_KEYWORDS = 0.1
 HELD_OUT_SPEECH = 0.25  # a threshold needs hours of it
 HELD_OUT_NOISE = 0.15
 MAX_HELD_OUT_HOURS = 3
+FEW_TAKES = 50  # of a keyword, for training
 ENOUGH_SPEECH_HOURS = 1  # with less, a base's stock is added
 SPEAKERS_TO_HOLD_OUT_BY = 8  # with fewer, recordings are held out instead
 
@@ -36,11 +39,18 @@ class Sounds:
     speech: list[Clips] = field(default_factory=list)  # for each corpus
     noise: list[Clips] = field(default_factory=list)
     hard_negatives: list[Clips] = field(default_factory=list)  # the user's own false alarms
+    timing: list[np.ndarray] = field(default_factory=list)  # for each keyword, from `align_takes`; or none
+    mosaics: list[Mosaics] = field(default_factory=list)  # for each keyword, if takes are few; or none
     from_stock: set[str] = field(default_factory=set)  # "speech" and "noise", where a base made up for too little
 
     @property
     def speech_hours(self) -> float:
         return sum(int(clips.lengths.sum()) for clips in self.speech) / RATE / 3600
+
+    @property
+    def has_few_takes(self) -> bool:
+        """Whether some keyword has too few for a network to learn how voices differ."""
+        return min(len(takes) for takes in self.keywords) < FEW_TAKES
 
     def fingerprint(self) -> list[str]:
         return [clips.fingerprint() for clips in self.keywords + self.speech + self.noise + self.hard_negatives]
@@ -71,13 +81,14 @@ def load(
     *,
     hard_negatives: Sequence[Path] = (),
     word_finder: int = 2,
-    stock: Path | None = None,
+    base: Path | None = None,
 ) -> tuple[Sounds, Sounds]:
     """Cache the recordings in `folder`, and give the sounds for training and for validation.
 
     The two share no recording, and no speaker where enough are named. What `data` holds besides the keywords is other
     speech, like `negatives`. All of `hard_negatives` goes to training. `word_finder` 1 cuts clips as version 0.1.0 did.
-    `stock` is a base. Its speech is added if there is under an hour of other speech, and its noise if there is none.
+    A `base` lines the takes up. Its stock of speech is added to less than an hour of other speech, and its noise to
+    none. If the takes are few, it also finds the pieces for mosaics.
     """
     if len({plain(keyword) for keyword in keywords} - {""}) < len(keywords):
         raise InputError(f"--keywords {list(keywords)}: each needs a name of its own")
@@ -107,15 +118,32 @@ def load(
     train.noise, held.noise = load_noise(data, noise, keywords, folder)
     train.hard_negatives = [_load_others(read_corpus(path), keywords, folder).trainable() for path in hard_negatives]
 
-    if stock and train.speech_hours + held.speech_hours < ENOUGH_SPEECH_HOURS:
-        for clips in unpack(stock, "speech", folder):
+    if base:
+        _line_up(train, held, base)
+        _add_stock(train, held, base, folder)
+        if train.has_few_takes and train.speech:
+            train.mosaics = find_mosaics(train.keywords, train.timing, MARGIN, train.speech, base)
+    return train, held
+
+
+def _line_up(train: Sounds, held: Sounds, base: Path) -> None:
+    """Align each keyword's takes, those of both sides together."""
+    for keyword, (train_takes, held_takes) in enumerate(zip(train.keywords, held.keywords, strict=True)):
+        takes, timing = align_takes(train_takes + held_takes, MARGIN, base)
+        for sounds, indices in (train, range(len(train_takes))), (held, range(len(train_takes), len(takes))):
+            sounds.keywords[keyword] = takes.select(indices)
+            sounds.timing.append(timing[indices])
+
+
+def _add_stock(train: Sounds, held: Sounds, base: Path, folder: Path | None) -> None:
+    if train.speech_hours + held.speech_hours < ENOUGH_SPEECH_HOURS:
+        for clips in unpack(base, "speech", folder):
             _share_out(clips, HELD_OUT_SPEECH, train.speech, held.speech)
             train.from_stock.add("speech")
-    if stock and not train.noise:
-        for clips in unpack(stock, "noise", folder):
+    if not train.noise:
+        for clips in unpack(base, "noise", folder):
             _share_out(clips, HELD_OUT_NOISE, train.noise, held.noise)
             train.from_stock.add("noise")
-    return train, held
 
 
 def load_noise(

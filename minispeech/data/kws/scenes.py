@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ...models.dfsmn import FILLER
 from . import words
-from .acoustics import Acoustics
+from .acoustics import WORD_TEMPOS, Acoustics
 from .frontend import RATE, row_span
-from .keywords import Sounds
+from .keywords import MARGIN, Sounds
 from .stages import STAGES as STAGES
 from .stages import Stage, stage_at
 from .tracks import excerpt, fill, gain_below
@@ -22,12 +22,16 @@ SCENES_PER_ROOM = 16
 
 # What the talker says, and its chance.
 IN_TRAINING = {"keyword": 0.45, "near miss": 0.15, "spliced speech": 0.12, "speech": 0.25, "nothing": 0.03}
+WITH_FEW_TAKES = IN_TRAINING | {"keyword": 0.4, "spliced speech": 0.07, "speech": 0.2, "phrase": 0.15}
 IN_VALIDATION = {"keyword": 0.15, "speech": 0.82, "nothing": 0.03}
 WITH_NO_OTHER_SPEECH = {"keyword": 0.6, "near miss": 0.4}
 HARD_NEGATIVE_CHANCE = 0.1  # in training, before any of those
+MIDDLE_WEIGHT = 4  # among the kinds of near miss, if takes are few
+MOSAIC_CHANCE = 0.3  # for each keyword or near miss, if there are mosaics
 
 SPEECH_BESIDE_CHANCE = 0.6  # on each side of a keyword
 SPEECH_BESIDE_DB = (-3, 6)  # below the keyword
+PHRASE_S = (0.4, 1.1)
 SPLICES = 8
 SPLICE_SAMPLES = 5400  # a syllable or two
 SPLICE_JITTER = 1800
@@ -81,6 +85,7 @@ class Scenes:
             augment=self.augment,
             training=self.training,
             device=self.device,
+            wider_tempos=WORD_TEMPOS,
         )
         labels = np.full((self.batch_size, SAMPLES), FILLER, np.int16)
 
@@ -105,6 +110,10 @@ class Scenes:
             cuts = SPLICE_SAMPLES * np.arange(1, SPLICES + 1) + rng.integers(-SPLICE_JITTER, SPLICE_JITTER, SPLICES)
             for piece in np.split(track, cuts):
                 fill(piece, self.sounds.speech, stage.speed, rng)
+        elif kind == "phrase":  # as short as a keyword, and alone, so that neither gives a keyword away
+            wave = excerpt(self.sounds.speech, int(RATE * rng.uniform(*PHRASE_S)), rng.uniform(*stage.speed), rng)
+            first = rng.integers(SAMPLES - len(wave) + 1)
+            track[first : first + len(wave)] = words.faded(wave)
         elif kind == "speech":
             fill(track, self.sounds.speech, stage.speed, rng)
 
@@ -112,6 +121,8 @@ class Scenes:
         if self.sounds.hard_negatives and rng.random() < HARD_NEGATIVE_CHANCE:
             return "hard negative"
         chances = IN_TRAINING if self.training else IN_VALIDATION
+        if self.sounds.mosaics:
+            chances = WITH_FEW_TAKES
         if not self.sounds.speech:
             chances = WITH_NO_OTHER_SPEECH
         return str(rng.choice(list(chances), p=list(chances.values())))
@@ -137,8 +148,14 @@ class Scenes:
         """A random keyword or a near miss of it, and a label for each sample."""
         keyword = int(rng.integers(len(self.sounds.keywords)))
         clips = self.sounds.keywords[keyword]
-        clip = clips[int(rng.integers(len(clips)))]
-        take = words.labelled_take(clip, keyword, self.n_states, speed=rng.uniform(*stage.speed), limit=SAMPLES)
+        index = int(rng.integers(len(clips)))
+        clip = clips[index]
+        timing = self.sounds.timing[keyword][index] if self.sounds.timing else None
+        if self.sounds.mosaics and rng.random() < MOSAIC_CHANCE:
+            clip, timing = self.sounds.mosaics[keyword].draw(MARGIN, rng)
+        take = words.labelled_take(
+            clip, keyword, self.n_states, speed=rng.uniform(*stage.speed), limit=SAMPLES, timing=timing
+        )
         augmented = self.training and self.augment > 0 and rng.random() < self.augment
         if kind == "keyword":
             if augmented:
@@ -151,9 +168,13 @@ class Scenes:
         kinds = ["start", "end", "swapped", "reversed"]
         if self.sounds.speech:
             kinds += ["patched", "patched"]
+        if self.sounds.mosaics:
+            kinds += ["middle"] * MIDDLE_WEIGHT
         if augmented:
             kinds += ["start twice", "end twice"]
         kind = kinds[rng.integers(len(kinds))]
         if kind == "patched":
             return words.patched(take, self.sounds.speech, stage.speed, rng)
+        if kind == "middle":
+            return words.middle_only(take, self.sounds.speech, stage.speed, rng)
         return words.near_miss(take, kind, cut)

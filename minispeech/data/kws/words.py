@@ -1,5 +1,6 @@
 """One take of a keyword with a label for each sample, and the near misses that are made from it."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,9 +15,14 @@ from .tracks import at_speed, fill
 CUT_SHARES = (0.35, 0.65)  # where a near miss cuts the word
 PATCH_SHARE = 0.4  # of the word, replaced by other speech
 PATCH_STARTS = (0, 0.3, 0.6)
+MIDDLE_STARTS = (0.2, 0.4)  # of the word, in a near miss that keeps only its middle
+MIDDLE_SHARES = (0.3, 0.4)
+ENDING_SAMPLES = (3200, 9600)  # of the other speech that follows that middle
 WEAK_SHARES = (0.1, 0.3)  # of the word, in a weak first syllable
 WEAK_DB = 20
 CLIPPED_SHARE = 0.12  # at most: half of the first of four states
+ATTACK_SAMPLES = 400
+RELEASE_SAMPLES = 1600
 
 
 class Take(NamedTuple):
@@ -29,13 +35,20 @@ class Take(NamedTuple):
         return len(self.wave) - 2 * self.margin
 
 
-def labelled_take(clip: np.ndarray, keyword: int, n_states: int, speed: float, limit: int) -> Take:
-    """A cached clip at `speed`, or faster if it must be to fit in `limit` samples. The states are equal parts of it."""
+def labelled_take(
+    clip: np.ndarray, keyword: int, n_states: int, speed: float, limit: int, timing: np.ndarray | None = None
+) -> Take:
+    """A cached clip at `speed`, or faster if it must be to fit in `limit` samples.
+
+    The states are equal parts of the word, or with `timing` from `align_takes`, of a typical take of it.
+    """
     wave = at_speed(clip, max(speed, len(clip) / limit), limit)
     take = Take(wave, np.full(len(wave), FILLER, np.int16), margin=MARGIN * len(wave) // len(clip))
-    for state in range(n_states):
-        first = take.margin + take.word_length * state // n_states
-        last = take.margin + take.word_length * (state + 1) // n_states
+    edges = take.word_length * np.arange(n_states + 1) // n_states
+    if timing is not None:
+        shares = np.interp(np.linspace(0, 1, n_states + 1), np.linspace(0, 1, len(timing)), timing)
+        edges = (take.word_length * shares).astype(int)
+    for state, (first, last) in enumerate(itertools.pairwise(take.margin + edges)):
         take.labels[first:last] = state_class(keyword, state, n_states)
     return take
 
@@ -52,10 +65,17 @@ def weaken_onset(take: Take, rng: np.random.Generator) -> None:
         take.wave[:first] = 0
 
 
+def faded(wave: np.ndarray) -> np.ndarray:
+    """A cut from running speech, made to begin and die away as a phrase does."""
+    samples = np.arange(len(wave))
+    return wave * np.minimum(samples / ATTACK_SAMPLES, samples[::-1] / RELEASE_SAMPLES).clip(max=1)
+
+
 def random_cut(take: Take, n_states: int, rng: np.random.Generator) -> int:
     """A sample in the middle of the word, and before its last state."""
     latest = min(CUT_SHARES[1], 1 - 1 / n_states)
-    return take.margin + int(take.word_length * rng.uniform(CUT_SHARES[0], latest))
+    cut = take.margin + int(take.word_length * rng.uniform(CUT_SHARES[0], latest))
+    return min(cut, int(take.labels.argmax()))  # the last state has the highest class
 
 
 def near_miss(take: Take, kind: str, cut: int) -> tuple[np.ndarray, np.ndarray]:
@@ -88,3 +108,17 @@ def patched(
     fill(patch, speech, speed, rng)
     take.labels[first:] = FILLER
     return take.wave, take.labels
+
+
+def middle_only(
+    take: Take, speech: Sequence[Clips], speed: Range, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """The near miss that shares only a middle syllable with the word, as "abuse" does with "computer"."""
+    first = take.margin + int(take.word_length * rng.uniform(*MIDDLE_STARTS))
+    last = first + int(take.word_length * rng.uniform(*MIDDLE_SHARES))
+    wave = np.zeros_like(take.wave)
+    wave[first:last] = take.wave[first:last]
+    if rng.random() < 0.5:
+        fill(wave[take.margin : first], speech, speed, rng)
+    fill(wave[last : last + rng.integers(*ENDING_SAMPLES)], speech, speed, rng)
+    return wave, np.full_like(take.labels, FILLER)
