@@ -1,19 +1,26 @@
-"""The corpus and commands behind tests/checkpoints. `python tests/released.py` adds the current format's folder."""
+"""The corpus and commands behind tests/checkpoints. `python tests/released.py NAME` makes a new release's folder."""
 
 import importlib
 import json
+import shlex
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
 import soundfile as sf
+import torch
 
 from minispeech import checkpoint
+from minispeech.convert import Converter
+from minispeech.data.kws import BASE
 from minispeech.encode import UnitEncoder
+from minispeech.models.dfsmn import DFSMN
 from minispeech.separate import Separator
 from minispeech.spot import Detector
 from minispeech.synthesize import Synthesizer
+from minispeech.vocode import Vocoder
 
 FOLDER = Path(__file__).parent / "checkpoints"
 COMMANDS = {  # released checkpoints were made by these, so they must never change
@@ -26,6 +33,19 @@ COMMANDS = {  # released checkpoints were made by these, so they must never chan
     "kws": "train_kws --keywords ab --workers 0 --batch-size 4 --valid-batches 2 --set width=8 memory_width=4 "
     "n_units=2",
 }
+LATER_COMMANDS = {  # the tasks and variants that version 0.2.0 added
+    "vocoder": "train_vocoder --optimizer adam --batch-size 2 --crop-frames 12 --set width=4 layers=1 pitch_width=4 "
+    "pitch_layers=1",
+    "vc": "train_vc --units {units} --optimizer adam --batch-size 2 --crop-frames 32 --set width=8 content_layers=1 "
+    "voice_layers=1",
+    "dcnet": COMMANDS["dcnet"] + " --rate 16000 --noise {data}/low --reverb 0.5",
+    "diffspeech": COMMANDS["diffspeech"] + " --optimizer adam --language en-us",
+    "kws": "train_kws --keywords ab --workers 0 --batch-size 4 --valid-batches 2 --init {base} --freeze 1 "
+    "--set n_units=1",
+    "base": "train_kws_base --optimizer adam --workers 0 --batch-size 1 --valid-batches 1 --set width=8 memory_width=4 "
+    "n_units=2",
+}
+RELEASES = {"format-1": COMMANDS, "version-0.2.0": LATER_COMMANDS}  # by their folders
 
 
 def buzz(period):
@@ -43,8 +63,9 @@ def write_corpus(folder):
     return folder
 
 
-def train(model, data, out, steps):
-    script, *flags = COMMANDS[model].split()
+def train(model, data, out, steps, release="format-1"):
+    places = dict(data=data, base=BASE, units=FOLDER / "format-1/cpc.pt")
+    script, *flags = (word.format(**places) for word in shlex.split(RELEASES[release][model]))
     importlib.import_module(script).main([*flags, "--data", str(data), "--out", str(out), "--steps", str(steps)])
 
 
@@ -57,15 +78,23 @@ def output(model, path):
         return sorted(Separator(path)(wave, 16000).std(1).tolist())
     if model == "kws":
         return [max(event.score for event in Detector(path, thresholds=0.01)(wave))]
+    if model == "base":
+        network = checkpoint.build_model(DFSMN, checkpoint.load(path, "kws"), path)
+        return network(torch.linspace(-9, 3, 1200).view(1, 10, 1, 120))[0, ::3].flatten().tolist()
+    if model == "vocoder":
+        return Vocoder(path)(wave, 16000)[4000:12000].reshape(4, -1).std(1).tolist()
+    if model == "vc":
+        return Converter(path)(wave, 16000, "low")[4000:12000].reshape(4, -1).std(1).tolist()
     return Synthesizer(path).mels(["ab ba"], "low")[0][:6, ::16].ravel().tolist()
 
 
 if __name__ == "__main__":
-    (target := FOLDER / f"format-{checkpoint.FORMAT}").mkdir(parents=True)
+    release = sys.argv[1]
+    (target := FOLDER / release).mkdir(parents=True)
     with tempfile.TemporaryDirectory() as scratch:
         data, outputs = write_corpus(Path(scratch, "data")), {}
-        for model in COMMANDS:
-            train(model, data, Path(scratch, model), 4)
+        for model in RELEASES[release]:
+            train(model, data, Path(scratch, model), 4, release)
             outputs[model] = np.round(
                 output(model, shutil.copy(Path(scratch, model, "last.pt"), target / f"{model}.pt")), 5
             ).tolist()

@@ -60,7 +60,7 @@ def test_a_few_takes_start_from_the_base_keep_its_first_units_and_resume(
     assert {"input.weight", "units.0.taps", "units.1.expand.bias"} <= kept
     assert not {"units.4.taps", "decision.weight"} & kept
 
-    flags = ["--steps", 4, "--decay", "constant", "--warmup-steps", 0, "--resume", tmp_path / "whole/step-2.pt"]
+    flags = ["--steps", 4, "--decay", "constant", "--warmup-steps", 0, "--resume", tmp_path / "whole/step-00000002.pt"]
     assert same_weights(whole, run(takes, tmp_path / "resumed", *flags))
 
 

@@ -149,3 +149,16 @@ def test_the_batch_norms_can_be_replaced_by_torchs():
     model = torch.nn.SyncBatchNorm.convert_sync_batchnorm(model)
     assert isinstance(model.convs[0].norm, torch.nn.SyncBatchNorm)
     close(model.losses(*batch)[0], expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name, growth", [("l1", 1), ("mse", 2)])
+def test_the_mel_loss_grows_as_its_name_says(name, growth):
+    model = tacotron.Tacotron2(9, 1, 16, **tacotron.PRESETS["small"] | dict(mel_loss=name))
+    for parameter in model.parameters():
+        torch.nn.init.zeros_(parameter)  # so that it predicts zeros
+
+    def mel_loss(level):
+        batch = tacotron.collate([([1, 2], torch.full((12, 16), level), 0)], model.r)
+        return model.losses(**batch._asdict())[0]["mel"].item()
+
+    assert mel_loss(3.0) == pytest.approx(3**growth * mel_loss(1.0))

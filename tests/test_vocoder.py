@@ -163,16 +163,28 @@ def test_silence_stays_silent_and_a_seed_repeats(vocoder, speech):
     assert not np.array_equal(vocoder(speech, 16000), Vocoder(seed=1)(speech, 16000))
 
 
-@pytest.mark.parametrize("frames", [0, 1, 2, 100, 164, 165, 265])
-def test_blocks_join_without_a_trace(frames, vocoder, monkeypatch):
+def whole_and_joined(frames, smooth, vocoder, monkeypatch):
+    monkeypatch.setattr(vocode, "_is_smooth", lambda mel, settings: smooth)
     mel = log_mel(demo.speak("a" * 50, "v3", np.random.default_rng(0))[4000:], MEL)[:frames]
     mel = mel.clamp(max=-0.5)  # one peak in every block, or each would be levelled by another gain
     f0_hz = np.linspace(110, 170, frames)
     monkeypatch.setattr(torch, "randn", lambda shape, generator: torch.zeros(shape))  # blocks draw in another order
     whole = vocoder.from_mel(mel, f0_hz=f0_hz)
     monkeypatch.setattr(vocode, "BLOCK_FRAMES", 100)
-    joined = vocoder.from_mel(mel, f0_hz=f0_hz)
+    return whole, vocoder.from_mel(mel, f0_hz=f0_hz)
+
+
+@pytest.mark.parametrize("frames", [0, 1, 2, 100, 164, 165, 265])
+def test_blocks_join_without_a_trace(frames, vocoder, monkeypatch):
+    whole, joined = whole_and_joined(frames, False, vocoder, monkeypatch)
     assert len(joined) == frames * 256 and np.abs(joined - whole).max(initial=0) <= 0.01 * np.abs(whole).max(initial=0)
+
+
+def test_the_blocks_of_a_predicted_mel_join_in_phase(vocoder, monkeypatch):
+    """Sharpening keeps each block's own long-term spectrum, so the samples differ a little throughout."""
+    whole, joined = (wave.reshape(-1, 256) for wave in whole_and_joined(265, True, vocoder, monkeypatch))
+    for frame in (*range(126, 138), *range(226, 238)):
+        assert np.corrcoef(whole[frame], joined[frame])[0, 1] > 0.98
 
 
 def test_a_stream_is_answered_before_it_ends(vocoder):
