@@ -12,7 +12,7 @@ CHECKS = ["pytest", "pytest-xdist", "scipy", "librosa", "pyroomacoustics", "wyom
 setup(
     name="minispeech",
     version=re.findall(r'__version__ = "(.+)"', (HERE / "minispeech/__init__.py").read_text("utf-8"))[0],
-    description="Train speech units, separation, text to speech and keyword spotting from a folder of audio",
+    description="Train a wake word, a voice, a separator, a voice converter or speech units from a folder of audio",
     long_description=(HERE / "README.md").read_text("utf-8"),
     long_description_content_type="text/markdown",
     license="MIT",
