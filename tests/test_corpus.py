@@ -310,6 +310,12 @@ def test_languages_called_like_splits_keep_their_own(tmp_path):
     assert "validated.tsv" in corpus.notes[0]
 
 
+@pytest.mark.parametrize("prefix", ["cv", "tr", "tt"])
+def test_a_prefix_that_looks_like_a_split_gives_way_to_a_whole_word(tmp_path, prefix):
+    build(tmp_path, [f"{prefix}_{split}/{split}.wav" for split in ("dev", "test", "train")])
+    assert [u.split for u in read_corpus(tmp_path).utterances] == ["valid", "test", "train"]
+
+
 @pytest.mark.parametrize(
     "files, expected",
     [

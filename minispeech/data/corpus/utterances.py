@@ -9,10 +9,11 @@ from pathlib import Path
 from ...text import nfc
 
 SPLIT_WORDS = {
-    "train": {"train", "training", "tr"},
-    "valid": {"dev", "val", "valid", "validation", "cv"},
-    "test": {"test", "testing", "eval", "tt"},
+    "train": {"train", "training"},
+    "valid": {"dev", "val", "valid", "validation"},
+    "test": {"test", "testing", "eval"},
 }
+WSJ_SPLIT_WORDS = {"train": {"tr"}, "valid": {"cv"}, "test": {"tt"}}  # also Turkish, Common Voice and Tatar
 HELD_OUT = {"": 0, "train": 0, "valid": 1, "test": 2}  # how far from training each split is kept
 
 
@@ -76,9 +77,10 @@ def join(root: Path, corpora: Sequence[Corpus]) -> Corpus:
 
 
 def split_of(name: str) -> str:
-    """The split that a name such as `train-clean-100` stands for, or ""."""
+    """The split that a name such as `train-clean-100` stands for, or "". In `cv_test` the whole word decides."""
     words = set(re.split(r"[-_. ]", name.lower()))
-    return next((split for split, known in SPLIT_WORDS.items() if words & known), "")
+    tables = [*SPLIT_WORDS.items(), *WSJ_SPLIT_WORDS.items()]
+    return next((split for split, known in tables if words & known), "")
 
 
 def in_split(corpus: Corpus, split: str) -> Corpus:
