@@ -50,6 +50,7 @@ SPECTRA = {
     "small": Spectra(n_fft=384, hop=192, normalise=True, knee_hz=1200),
     "paper": Spectra(),
 }
+PASSES = {"small": 2, "paper": 1}  # that `separate` averages; frames that lie far apart gain from a second
 SOLO_WEIGHT = 0.2
 VALID_BATCHES = 8  # of fresh mixtures; ready ones are all used
 VALID_BATCH_SIZE = 8
@@ -187,6 +188,7 @@ def main(argv: list[str] | None = None) -> None:
     )
     # The loss's name is there because k-means weighs the bins as the loss did: see `bin_weights`.
     config = dict(model=sizes, features=asdict(spectra), n_speakers=train_set.n_speakers, loss=args.loss, data=data)
+    config["passes"] = run.inherit("passes", 1 if run.resuming else PASSES[args.preset or "small"])
     trainer = run.trainer(model, run.optimizer(model), run.schedule(), config=config)
 
     # A short validation comes first, so that a mistake in it shows at once.

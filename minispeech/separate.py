@@ -178,8 +178,9 @@ class Separator:
     """`Separator("RUN/best.pt")(wave, rate)` gives (speakers, samples), with the input's rate, length, level and band.
 
     `speakers` is how many outputs there are (default: as in training). `hard` gives each bin to one of them, and
-    `seed` is for k-means. `passes` averages that many separations, with their frames a fraction of a hop apart. The
-    outputs sum to the input, less its noise if the model was trained on noise.
+    `seed` is for k-means. `passes` averages that many separations, with their frames a fraction of a hop apart
+    (default: as the checkpoint says, but 1 with `hard`). The outputs sum to the input, less its noise if the model was
+    trained on noise.
     """
 
     def __init__(
@@ -190,13 +191,13 @@ class Separator:
         speakers: int | None = None,
         hard: bool = False,
         seed: int = 0,
-        passes: int = 1,
+        passes: int | None = None,
     ) -> None:
         if speakers is not None and not 2 <= speakers <= MAX_SPEAKERS:
             raise InputError(f"cannot separate {speakers} speakers; give 2 to {MAX_SPEAKERS}")
-        if not 1 <= passes <= MAX_PASSES:
+        if passes is not None and not 1 <= passes <= MAX_PASSES:
             raise InputError(f"cannot make {passes} passes; give 1 to {MAX_PASSES}")
-        if hard and passes > 1:
+        if hard and passes not in (None, 1):
             raise InputError("the mean of several passes is no hard mask; ask for one or the other")
         state = upstream.load(path, "dcnet")
         model = checkpoint.build_model(DCNet, state, path).to(device)
@@ -204,6 +205,8 @@ class Separator:
             config = state["config"]
             self._spectra = Spectra(**config["features"])
             self.speakers: int = speakers or config["n_speakers"]
+            if passes is None:
+                passes = 1 if hard else min(max(config.get("passes", 1), 1), MAX_PASSES)
             self._window = WindowSeparator(model, config, speakers=self.speakers, hard=hard, seed=seed, passes=passes)
         self._device = device
         self._hard = hard

@@ -112,6 +112,14 @@ def test_several_passes_are_matched_before_they_are_averaged(trained):
     np.testing.assert_allclose(outputs.sum(0), sources.sum(0), atol=1e-3)
 
 
+@pytest.mark.parametrize("path, hard, passes", [("new", False, 2), ("new", True, 1), ("released", False, 1)])
+def test_the_checkpoint_says_how_many_passes_are_made(trained, speech, path, hard, passes):
+    path = trained("dcnet") if path == "new" else released.FOLDER / "format-1/dcnet.pt"
+    outputs = Separator(path, hard=hard)(speech, 16000)
+    assert np.array_equal(outputs, Separator(path, hard=hard, passes=passes)(speech, 16000))
+    assert not np.array_equal(outputs, Separator(path, passes=3 - passes)(speech, 16000))
+
+
 def test_noise_goes_to_no_speaker_even_above_the_models_band(trained):
     speech = tone(300, 6, 16000)
     noise = tone(3400, 6, 16000) + tone(6000, 6, 16000)

@@ -34,7 +34,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--seed", **options.SEED)
     add("--speakers", type=flags.number(int, 2, MAX_SPEAKERS), metavar="N", help="how many (default: as in training)")
     add("--hard", action="store_true", help="give each bin to one speaker (default: soft masks)")
-    add("--passes", type=flags.number(int, 1, MAX_PASSES), default=1, metavar="N", help="to average (default: 1)")
+    add("--passes", type=flags.number(int, 1, MAX_PASSES), metavar="N", help="to average (default: the model's own)")
     add("--masks", action="store_true", help="also write STEM_masks.npy: speakers, frames, bins (default: off)")
     add("--picture", action="store_true", help="also draw the first 4 s as STEM.png (default: off)")
     add("--overwrite", **options.OVERWRITE)
