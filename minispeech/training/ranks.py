@@ -3,6 +3,7 @@
 import atexit
 import datetime
 import os
+import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,6 +15,7 @@ from ..checkpoint import CheckpointError
 
 # A rank with a warm cache waits while one on another machine decodes the corpus; torch's 10 or 30 minutes are too few.
 PATIENCE = datetime.timedelta(hours=24)
+LAST_MESSAGE_S = 0.5
 
 
 def pick_device(name: str = "auto") -> torch.device:
@@ -27,6 +29,9 @@ def pick_device(name: str = "auto") -> torch.device:
 
 def _leave() -> None:
     if dist.is_initialized():
+        # Gloo's threads need the interpreter lock to free their last tensors, and torch 2.6 holds it while it waits
+        # for them to end. Sleeping lets them have it first. A barrier would hang when one rank leaves on an error.
+        time.sleep(LAST_MESSAGE_S)
         dist.destroy_process_group()
 
 
