@@ -171,6 +171,7 @@ def test_one_file_of_repeats_trains_and_shows_what_was_kept(tmp_path, capsys):
     printed = capsys.readouterr().err
     assert "That rests on 1 held-out recording," in printed and "False alarms: unknown" in printed
     assert "What would help most: some hours of speech" in printed
+    assert "step 1, too early to judge" in printed
     assert spot.evaluate(spot.Detector(run / "best.pt"), tmp_path / "data")["training_files"] == 1
 
 
@@ -178,11 +179,13 @@ def test_the_report_gives_the_evidence_and_warns_of_a_deaf_threshold(source, tra
     state = checkpoint.load(trained("kws"))
     state["scores"] |= dict(miss_percent=20.0, false_alarms=0)
     state["extra"]["thresholds"] = {"minami": 1.0}
+    state["step"] = 3000
     torch.save(state, tmp_path / "best.pt")
     monkeypatch.setattr(keywords.Sounds, "speech_hours", 1.0)
     text = spot.report(tmp_path / "best.pt", source, replace(source, n_batches=150), false_alarms=1)
     assert "Misses: 20%" in text and "60 minutes of held-out speech, which cannot rule out 4 an hour" in text
     assert "as --noise" in text and "warning: the threshold of 'minami' is 1.0000" in text
+    assert "too early" not in text
 
 
 @pytest.mark.parametrize(

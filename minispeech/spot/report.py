@@ -12,6 +12,7 @@ from .intervals import rate_interval, share_interval
 HARDLY_FIRES = 0.999  # few true keywords score above this
 MANY_RECORDINGS = 100  # of a keyword
 FEW_MISSES_PERCENT = 5
+FEW_STEPS = 500  # a budget in minutes can go on reading the audio, and leave no more than this
 MIN_SPEECH_HOURS = 0.05  # less held-out speech than this says nothing of conversation
 
 
@@ -41,6 +42,8 @@ def report(path: str | Path, train_set: Scenes, valid_set: Scenes, *, false_alar
         f"  False alarms: {_false_alarms(scores, false_alarms, speech_hours, valid_set.hours)}",
         f"  What would help most: {_advice(scores, train_set.sounds, false_alarms, speech_hours)}",
     ]
+    if state["step"] < FEW_STEPS:
+        lines.append(f"warning: it is from step {state['step']}, too early to judge; first give it a longer budget")
     lines += [f"warning: {line}" for line in threshold_warnings(thresholds)]
     return "\n".join(lines)
 
