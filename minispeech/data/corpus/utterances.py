@@ -13,7 +13,8 @@ SPLIT_WORDS = {
     "valid": {"dev", "val", "valid", "validation"},
     "test": {"test", "testing", "eval"},
 }
-WSJ_SPLIT_WORDS = {"train": {"tr"}, "valid": {"cv"}, "test": {"tt"}}  # also Turkish, Common Voice and Tatar
+# wsj0-2mix's splits. They are also Common Voice's codes for Turkish, Chuvash and Tatar, and `cv` is its own initials.
+SHORT_SPLIT_NAMES = {"tr": "train", "cv": "valid", "tt": "test"}
 HELD_OUT = {"": 0, "train": 0, "valid": 1, "test": 2}  # how far from training each split is kept
 
 
@@ -79,8 +80,10 @@ def join(root: Path, corpora: Sequence[Corpus]) -> Corpus:
 def split_of(name: str) -> str:
     """The split that a name such as `train-clean-100` stands for, or "". In `cv_test` the whole word decides."""
     words = set(re.split(r"[-_. ]", name.lower()))
-    tables = [*SPLIT_WORDS.items(), *WSJ_SPLIT_WORDS.items()]
-    return next((split for split, known in tables if words & known), "")
+    for split, known in SPLIT_WORDS.items():
+        if words & known:
+            return split
+    return next((split for short, split in SHORT_SPLIT_NAMES.items() if short in words), "")
 
 
 def in_split(corpus: Corpus, split: str) -> Corpus:

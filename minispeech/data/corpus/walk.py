@@ -10,11 +10,10 @@ from .folders import read_files, read_mixtures, read_tacotron_dump, read_vctk
 from .kaldi import read_kaldi
 from .lists import read_lines
 from .manifests import read_tables_in
-from .utterances import Corpus, Utterance, in_split, join, some, split_of
+from .utterances import SHORT_SPLIT_NAMES, Corpus, Utterance, in_split, join, some, split_of
 
 MIXTURE_FOLDERS = ("mix", "mix_clean", "mix_both")  # the first that exists is used
 SPLIT_LISTS = {"validation_list.txt": "valid", "testing_list.txt": "test"}  # Speech Commands'
-LANGUAGE_CODES = ("tr", "cv", "tt")  # wsj0-2mix's splits, but also Common Voice's Turkish, Chuvash and Tatar
 
 
 def walk(folder: Path, root: Path) -> Corpus:
@@ -86,8 +85,8 @@ def _normalised_copy(named: dict[str, Path]) -> Path | None:
 
 def _with_split_of_name(corpus: Corpus, folder: Path, has_split_folders: bool) -> Corpus:
     split = split_of(folder.name)
-    if folder.name.lower() in LANGUAGE_CODES and any(u.split for u in corpus.utterances):
-        return corpus
+    if folder.name.lower() in SHORT_SPLIT_NAMES and any(u.split for u in corpus.utterances):
+        return corpus  # with splits of its own, it is a language
     if has_split_folders:
         return in_split(corpus, split)
     if split == "test" and any(not u.split for u in corpus.utterances):
