@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from minispeech import flags
-from minispeech.data import crops
+from minispeech.data import cpc as crops
 from minispeech.data.clips import hold_out
-from minispeech.data.crops import Crops
+from minispeech.data.cpc import Crops
 from minispeech.errors import InputError, clean_exit
 from minispeech.models.cpc import PRESETS, CPCLoss, Encoder, perplexity
 from minispeech.pictures import save_picture

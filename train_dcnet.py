@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from minispeech import audio, flags
-from minispeech.data import mixtures
-from minispeech.data.mixtures import MixtureBatch, Mixtures
+from minispeech.data import dcnet as mixtures
+from minispeech.data.dcnet import MixtureBatch, Mixtures
 from minispeech.data.spectra import Spectra
 from minispeech.errors import clean_exit
 from minispeech.metrics import si_sdr_improvement

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from minispeech import audio, flags
-from minispeech.data import sentences
+from minispeech.data import tts as sentences
 from minispeech.data.clips import Clips
 from minispeech.data.kept import show_trimming
-from minispeech.data.sentences import SentenceBatch, SentenceBatches
+from minispeech.data.tts import SentenceBatch, SentenceBatches
 from minispeech.errors import InputError, clean_exit
 from minispeech.features import MELS, MelSettings
 from minispeech.models import diffspeech, tacotron

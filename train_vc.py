@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from minispeech import audio, checkpoint, flags
-from minispeech.data import crops, excerpts
+from minispeech.data import cpc as crops
+from minispeech.data import vocoder as excerpts
 from minispeech.data.clips import hold_out, split_within_voices
-from minispeech.data.disguises import DisguisedBatch, Disguises, content
+from minispeech.data.vc import DisguisedBatch, Disguises, content
 from minispeech.errors import InputError, clean_exit
 from minispeech.features import MELS, MelSettings
 from minispeech.models import cpc

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from minispeech import audio, flags
-from minispeech.data import excerpts
+from minispeech.data import vocoder as excerpts
 from minispeech.data.clips import hold_out
-from minispeech.data.excerpts import ExcerptBatch, Excerpts
+from minispeech.data.vocoder import ExcerptBatch, Excerpts
 from minispeech.errors import clean_exit
 from minispeech.features import MELS, MelSettings
 from minispeech.models.vocoder import PRESETS, SourceFilter

@@ -16,7 +16,7 @@ import train_kws
 import train_tts
 import train_vc
 import train_vocoder
-from minispeech.data import crops
+from minispeech.data import cpc as crops
 from minispeech.models import cpc, dcnet, dfsmn, diffspeech, tacotron, vc, vocoder
 from minispeech.optim import make_optimizer
 

@@ -11,17 +11,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import audio, checkpoint
-from .data import crops
+from .data import cpc as crops
 from .data.clips import speaker_id
 from .data.corpus import read_corpus
 from .data.corpus.scoring import each_usable
-from .data.disguises import content, encoder_features, unit_positions
-from .data.excerpts import LOWEST_HZ
-from .endpoints import level_db
+from .data.vc import content, encoder_features, unit_positions
+from .data.vocoder import LOWEST_HZ
 from .errors import InputError
 from .features import MelSettings, pitch
 from .models.cpc import Encoder
 from .models.vc import Decoder, fill_pitch
+from .vad import level_db
 from .vocode import choose_vocoder, opening_of
 
 __all__ = ["Converter", "evaluate"]

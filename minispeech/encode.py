@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from . import audio, checkpoint, upstream
-from .data import crops
+from .data import cpc as crops
 from .data.corpus import Utterance, read_corpus
 from .data.corpus.lists import read_lines
 from .data.corpus.scoring import each_usable

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import audio, checkpoint, upstream
-from .data import mixtures
+from .data import dcnet as mixtures
 from .data.corpus import read_corpus
 from .data.spectra import Spectra
 from .errors import InputError, warn

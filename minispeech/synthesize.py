@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
 from . import checkpoint
-from .data import sentences
+from .data import tts as sentences
 from .data.clips import speaker_id
 from .data.corpus import read_corpus
 from .errors import InputError, warn

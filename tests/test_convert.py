@@ -14,9 +14,9 @@ import train_vc
 from minispeech import audio, checkpoint, convert
 from minispeech.__main__ import main
 from minispeech.convert import Converter
-from minispeech.data import excerpts
+from minispeech.data import vocoder as excerpts
 from minispeech.data.corpus import read_corpus
-from minispeech.data.disguises import Disguises
+from minispeech.data.vc import Disguises
 from minispeech.errors import InputError
 from minispeech.features import MELS
 from minispeech.models import vc

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from benchmarks import steps
-from minispeech.data import mixtures
+from minispeech.data import dcnet as mixtures
 from minispeech.data.corpus import read_corpus
 from minispeech.data.kws import keywords, scenes
 

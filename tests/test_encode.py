@@ -7,7 +7,7 @@ from conftest import train
 
 from minispeech import audio
 from minispeech.__main__ import main
-from minispeech.data import crops
+from minispeech.data import cpc as crops
 from minispeech.data.corpus import read_corpus
 from minispeech.encode import UnitEncoder, merge_runs
 from minispeech.training.logs import read_log

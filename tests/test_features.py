@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 import torch
 
-from minispeech import endpoints, features
+from minispeech import features
+from minispeech import vad as endpoints
 from minispeech.data import demo
 from minispeech.features import MELS, griffin_lim, istft, log_mel, stft
 

@@ -3,9 +3,9 @@ import pytest
 import torch
 
 from minispeech import audio
-from minispeech.data import mixtures
+from minispeech.data import dcnet as mixtures
 from minispeech.data.corpus import read_corpus
-from minispeech.data.mixtures import Mixtures
+from minispeech.data.dcnet import Mixtures
 from minispeech.data.spectra import Spectra
 from minispeech.errors import InputError
 from minispeech.models.dcnet import mask_error

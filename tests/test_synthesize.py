@@ -13,7 +13,7 @@ from conftest import train, weights
 
 from minispeech import checkpoint, text
 from minispeech.__main__ import main
-from minispeech.data import sentences
+from minispeech.data import tts as sentences
 from minispeech.data.corpus import read_corpus
 from minispeech.errors import InputError
 from minispeech.features import MELS, griffin_lim

@@ -11,7 +11,7 @@ from renames import RENAMES, translate
 
 from minispeech import upstream
 from minispeech.checkpoint import CheckpointError
-from minispeech.data import crops
+from minispeech.data import cpc as crops
 from minispeech.encode import UnitEncoder
 from minispeech.errors import InputError
 from minispeech.models.cpc import CPCLoss, Encoder

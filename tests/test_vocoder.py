@@ -12,7 +12,8 @@ from conftest import train
 
 from minispeech import audio, checkpoint, vocode
 from minispeech.__main__ import main
-from minispeech.data import demo, excerpts
+from minispeech.data import demo
+from minispeech.data import vocoder as excerpts
 from minispeech.data.corpus import read_corpus
 from minispeech.data.mel_files import save_mel
 from minispeech.errors import InputError

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from .. import audio
-from ..endpoints import find_sentence
 from ..features import MELS, log_mel
 from ..pictures import save_picture
+from ..vad import find_sentence
 from .cache import read_sound
 from .clips import Clips
 

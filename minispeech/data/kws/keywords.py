@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from ... import audio
-from ...endpoints import find_word, level_db
 from ...errors import InputError
+from ...vad import find_word, level_db
 from ..cache import cached, read_sound
 from ..clips import Clips, hold_out
 from ..corpus import Corpus, Utterance, read_corpus

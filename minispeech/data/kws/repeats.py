@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from ... import audio
-from ...endpoints import level_db
 from ...errors import InputError
+from ...vad import level_db
 from ..corpus import Utterance
 
 MIN_WORD_SECONDS = 0.1

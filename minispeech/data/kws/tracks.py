@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...endpoints import level_db
+from ...vad import level_db
 from ..clips import Clips
 from .frontend import RATE
 from .stages import Range

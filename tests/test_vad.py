@@ -9,7 +9,7 @@ from minispeech.data import demo
 from minispeech.data.cache import cached
 from minispeech.data.corpus import read_corpus
 from minispeech.data.kept import show_trimming
-from minispeech.endpoints import find_sentence, find_word, trim_silence
+from minispeech.vad import find_sentence, find_word, trim_silence
 
 RATE = 16000
 

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ..endpoints import trim_silence
 from ..errors import InputError, warn_of_data
 from ..features import MelSettings, log_mel, pitch
 from ..models.tacotron import collate
 from ..text import Tokenizer, speakable
 from ..text.lexicon import parse_lexicon
+from ..vad import trim_silence
 from .cache import cached, read_dump, read_sound
 from .clips import Clips, hold_out, split_within_voices
 from .corpus import Corpus, Utterance

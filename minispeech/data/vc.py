@@ -17,9 +17,9 @@ from ..errors import InputError
 from ..features import MelSettings, log_mel
 from ..models.cpc import Encoder
 from ..models.vc import Decoder
-from . import crops
+from . import cpc as crops
 from .clips import Clips
-from .excerpts import FFT_GRAIN, draw_excerpts
+from .vocoder import FFT_GRAIN, draw_excerpts
 
 __all__ = ["DisguisedBatch", "Disguises", "content"]
 
