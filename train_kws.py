@@ -11,9 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from minispeech import checkpoint, flags, spot
+from minispeech import checkpoint, flags
 from minispeech.data import kws
 from minispeech.data.kws import Scenes
+from minispeech.data.kws.report import report
+from minispeech.data.kws.thresholds import calibrate
 from minispeech.errors import clean_exit
 from minispeech.models.dfsmn import DFSMN, PRESETS, class_names, detection_loss, frame_loss, keyword_scores, spoken
 from minispeech.pictures import save_picture
@@ -184,7 +186,7 @@ def validate(
     hours = valid_set.hours * len(said) / (len(valid_set) * valid_set.batch_size)
     allowed = args.false_alarms * hours / len(args.keywords)
     negatives = best[~said.any(1)]
-    thresholds = np.array([spot.calibrate(column, allowed, lowest=lowest) for column in negatives.T])
+    thresholds = np.array([calibrate(column, allowed, lowest=lowest) for column in negatives.T])
     trainer.extra["thresholds"] = dict(zip(args.keywords, thresholds.tolist(), strict=True))
 
     missed = (best < thresholds)[said]
@@ -262,7 +264,7 @@ def main(argv: list[str] | None = None) -> None:
 
     best = args.out / "best.pt"
     if trainer.is_writer and best.exists():
-        trainer.say(spot.report(best, train_set, valid_set, false_alarms=args.false_alarms))
+        trainer.say(report(best, train_set, valid_set, false_alarms=args.false_alarms))
     trainer.say(run.how_to_use("spot", valid_set.sounds.keywords[0].utterances[0].path))
 
 

@@ -357,7 +357,7 @@ def test_mels_have_gradients_after_a_detector_has_listened():
     detector = Detector(ROOT / "tests/checkpoints/format-1/kws.pt")
     detector.push(np.zeros(4000, np.float32))
     wave = torch.randn(4000, requires_grad=True)
-    features.log_mel(wave, detector._spotter.settings).sum().backward()
+    features.log_mel(wave, detector.settings).sum().backward()
     assert wave.grad.any()
 
 

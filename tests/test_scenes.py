@@ -15,6 +15,7 @@ from minispeech.data import demo
 from minispeech.data.corpus import Utterance, read_corpora, read_corpus
 from minispeech.data.kws import keywords, load_transcribed, repeats, scenes, transcribed, words
 from minispeech.data.kws.labels import keywords_in
+from minispeech.data.kws.report import report
 from minispeech.data.kws.rooms import impulse_response, random_room
 from minispeech.errors import InputError
 from minispeech.models.dfsmn import spoken
@@ -182,7 +183,7 @@ def test_the_report_gives_the_evidence_and_warns_of_a_deaf_threshold(source, tra
     state["step"] = 3000
     torch.save(state, tmp_path / "best.pt")
     monkeypatch.setattr(keywords.Sounds, "speech_hours", 1.0)
-    text = spot.report(tmp_path / "best.pt", source, replace(source, n_batches=150), false_alarms=1)
+    text = report(tmp_path / "best.pt", source, replace(source, n_batches=150), false_alarms=1)
     assert "Misses: 20%" in text and "60 minutes of held-out speech, which cannot rule out 4 an hour" in text
     assert "as --noise" in text and "warning: the threshold of 'minami' is 1.0000" in text
     assert "too early" not in text

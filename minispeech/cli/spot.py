@@ -12,9 +12,9 @@ import numpy as np
 
 from .. import audio, flags, spot
 from ..data.corpus import Utterance
+from ..data.kws.report import threshold_warnings
 from ..errors import InputError, optional, warn
 from ..plot import plot_det
-from ..spot.report import threshold_warnings
 from . import inputs, options
 from .outputs import Outputs
 

@@ -1,7 +1,10 @@
-"""From audio to the peaks of the keywords' scores, and from peaks to those that fire."""
+"""From audio to the peaks of the keywords' scores, and from peaks to those that fire.
+
+Axes: T frames of the model's input, C channels, F features, K keywords.
+"""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,152 +13,141 @@ from torch import Tensor
 
 from .. import audio
 from ..data.kws.frontend import row_span, rows, without_dead_channels
-from ..models.dfsmn import MAX_GAP_ROWS, by_state, keyword_scores
-from .spotter import Spotter
+from ..features import MelSettings
+from ..models.dfsmn import DFSMN, MAX_GAP_ROWS, by_state, keyword_scores
 
-HOLD_ROWS = 4  # a peak must beat the scores this many rows to each side
-IMPOSSIBLE = -1e4  # the log posterior of rows outside the stream
+HOLD_FRAMES = 4  # a peak must beat the scores of this many frames on each side
+IMPOSSIBLE = -1e4  # the log posterior of frames outside the stream
+BLOCK_SAMPLES = 2**18  # the most that goes through the model at once
 
 
 class Peak(NamedTuple):
     keyword: str
-    first: int  # the row of its first state
-    last: int  # the row of its last state
+    start: float  # in seconds
+    end: float
     score: float
+    first: int  # the frame of its first state
+    last: int  # and of its last
 
 
-def fire(peaks: Iterable[Peak], thresholds: Mapping[str, float], fired_row: int = -1) -> list[Peak]:
+def history_frames(n_states: int) -> int:
+    """The earlier frames that a peak depends on: the longest keyword, and those that it must beat on both sides."""
+    return (n_states - 1) * MAX_GAP_ROWS + 2 * HOLD_FRAMES
+
+
+def decode(log_posteriors: Tensor, n_states: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The decoder of both `PeakStream` and the exported graph: (history + T, classes) -> T frames, HOLD_FRAMES late.
+
+    For each it gives the keywords' scores (T, K), whether the highest is a peak (T,), the frames from that keyword's
+    first state to its last (T,), and how many frames the word reaches beyond those at each end (T,).
+    """
+    scores, starts = keyword_scores(log_posteriors, n_states)  # (history + T, K)
+    best, winners = scores.max(1, keepdim=True)
+    lengths = torch.arange(len(scores)) - starts.gather(1, winners)[:, 0]
+
+    first = history_frames(n_states) - HOLD_FRAMES
+    decided = slice(first, -HOLD_FRAMES)
+    neighbours = best[first - HOLD_FRAMES :, 0].unfold(0, 2 * HOLD_FRAMES + 1, 1)  # (T, 2·HOLD_FRAMES + 1)
+    is_peak = neighbours.argmax(1) == HOLD_FRAMES
+    half_states = lengths[decided] / (2 * (n_states - 1))
+    return scores[decided], is_peak, lengths[decided], half_states.clamp(max=HOLD_FRAMES)
+
+
+def fire(peaks: Iterable[Peak], thresholds: Mapping[str, float], fired_frame: int = -1) -> Iterator[Peak]:
     """One utterance fires once: a peak counts only if it starts after the end of the last one that did."""
-    fired = []
     for peak in peaks:
-        if peak.score >= thresholds[peak.keyword] and peak.first > fired_row:
-            fired.append(peak)
-            fired_row = peak.last
-    return fired
-
-
-def peak_times(spotter: Spotter, peak: Peak, heard_s: float) -> tuple[float, float]:
-    """The seconds at which the word starts and ends: half a state beyond the rows of its first and last state."""
-    hop, span = row_span(spotter.settings)
-    state_rows = (peak.last - peak.first) / (spotter.n_states - 1)
-    half_state = min(state_rows / 2, HOLD_ROWS)
-    start_s = ((peak.first - half_state) * hop + span / 2) / spotter.settings.rate
-    end_s = ((peak.last + half_state) * hop + span / 2) / spotter.settings.rate
-    return max(start_s, 0), min(end_s, heard_s)
-
-
-def history_rows(n_states: int) -> int:
-    """The earlier rows that a peak depends on: the longest keyword, and the rows that it must beat on both sides."""
-    return (n_states - 1) * MAX_GAP_ROWS + 2 * HOLD_ROWS
-
-
-@torch.no_grad()
-def offline_peaks(spotter: Spotter, wave: np.ndarray, floor: float) -> list[Peak]:
-    """The peaks of at least `floor` in a whole recording (samples, channels), at the model's rate."""
-    _, span = row_span(spotter.settings)
-    if len(wave) < span:
-        return []
-    logits = spotter.model(_features(spotter, torch.tensor(wave.T))[None])[0]
-    log_posteriors = logits.log_softmax(1).cpu().numpy()
-    window = np.pad(log_posteriors, ((HOLD_ROWS, HOLD_ROWS), (0, 0)), constant_values=IMPOSSIBLE)
-    return _find_peaks(spotter, window, first_row=-HOLD_ROWS, begin=HOLD_ROWS, floor=floor)
+        if peak.score >= thresholds[peak.keyword] and peak.first > fired_frame:
+            fired_frame = peak.last
+            yield peak
 
 
 class PeakStream:
-    """The peaks of `offline_peaks`, for audio of one format that arrives in pieces. Memory does not grow."""
+    """Finds the peaks in audio of one format. How it is cut into pieces changes nothing, and memory does not grow."""
 
-    def __init__(self, spotter: Spotter, rate: int, channels: int) -> None:
-        self.spotter = spotter
+    def __init__(self, model: DFSMN, settings: MelSettings, keywords: Sequence[str], n_states: int, rate: int) -> None:
+        self.model = model
+        self.settings = settings
+        self.keywords = keywords
+        self.n_states = n_states
         self.rate = rate
-        self.channels = channels
+        self.channels = 1  # until audio comes
         self.heard_s = 0.0
-        self._resampler = audio.Resampler(rate, spotter.settings.rate)
-        self._samples = np.zeros((0, channels), np.float32)  # those that the next row begins with
-        self._cache = spotter.model.empty_cache(channels)
-        history = history_rows(spotter.n_states)
-        self._recent = np.full((history, spotter.model.decision.out_features), IMPOSSIBLE, np.float32)
-        self._first_row = -history - spotter.model.delay  # the row of _recent[0]
+        self._hop, self._span = row_span(settings)
+        self._resampler = audio.Resampler(rate, settings.rate)
+        self._held: list[np.ndarray] = []  # the samples that the next frame begins with
+        self._cache: list[Tensor] = []
+        self._recent = np.full((history_frames(n_states), model.decision.out_features), IMPOSSIBLE, np.float32)
+        self._next_frame = -model.delay  # the one that the model's next output is for
+
+    def run(self, waves: Iterable[np.ndarray], floor: float) -> Iterator[Peak]:
+        """The peaks of a whole recording, each as soon as it is certain."""
+        for wave in waves:
+            yield from self.push(audio.as_wave(wave, self.rate), floor)
+        yield from self.finish(floor)
 
     def push(self, wave: np.ndarray, floor: float) -> list[Peak]:
         """The peaks of at least `floor` that are now certain. `wave` is float32 (samples, channels)."""
+        self.heard_s += len(wave) / self.rate
         peaks = []
-        for start in range(0, len(wave), audio.BLOCK_SAMPLES):
-            piece = wave[start : start + audio.BLOCK_SAMPLES]
-            self.heard_s += len(piece) / self.rate
-            peaks += self._decode(self._listen(self._resampler.push(piece)), floor)
+        for start in range(0, len(wave), BLOCK_SAMPLES):
+            self.channels = wave.shape[1]
+            block = self._resampler.push(wave[start : start + BLOCK_SAMPLES])
+            peaks += self._listen(block, floor)
         return peaks
 
     def finish(self, floor: float) -> list[Peak]:
         """The peaks that were still waiting for more audio."""
-        parts = self._listen(self._resampler.push(self._samples[:0], last=True))
-        model = self.spotter.model
-        if model.delay:
-            parts.append(self._advance(model.mean.expand(model.delay, self.channels, -1), real=0.0))
-        parts.append(np.full_like(self._recent[:HOLD_ROWS], IMPOSSIBLE))
-        return self._decode(parts, floor)
+        rest = self._resampler.push(np.zeros((0, self.channels), np.float32), last=True)
+        peaks = self._listen(rest, floor)
+        padding = self.model.mean.expand(self.model.delay + HOLD_FRAMES, self.channels, -1)
+        log_posteriors = self._advance(padding, real=0.0)
+        log_posteriors[self.model.delay :] = IMPOSSIBLE
+        return peaks + self._peaks(log_posteriors, floor)
 
-    def _listen(self, wave: np.ndarray) -> list[np.ndarray]:
-        """The log posteriors that these samples complete, if any."""
-        hop, span = row_span(self.spotter.settings)
-        samples = np.concatenate([self._samples, wave])
-        n_rows = max((len(samples) - span) // hop + 1, 0)
-        self._samples = samples[n_rows * hop :]
-        if not n_rows:
+    def _listen(self, wave: np.ndarray, floor: float) -> list[Peak]:
+        samples = np.concatenate([*self._held, wave])
+        n_frames = max((len(samples) - self._span) // self._hop + 1, 0)
+        self._held = [samples[n_frames * self._hop :]]
+        if not n_frames:
             return []
         # Not in inference mode: the window and filters are cached, and a later caller may need gradients through them.
-        features = _features(self.spotter, torch.from_numpy(samples.T))
-        return [self._advance(features, real=1.0)]
+        features = rows(torch.from_numpy(samples.T), self.settings)  # (T, C, F)
+        features = without_dead_channels(features, self.settings)
+        return self._peaks(self._advance(features, real=1.0), floor)
 
     @torch.inference_mode()
     def _advance(self, features: Tensor, real: float) -> np.ndarray:
-        """Rows (T, C, F) -> as many log posteriors, of earlier rows."""
-        flags = features.new_full(features.shape[:1], real)
-        logits, self._cache = self.spotter.model.stream(features, flags, self._cache)
+        """(T, C, F) -> the log posteriors (T, classes) of the frames `model.delay` before those."""
+        features = features.to(self.model.mean.device)
+        cache = self._cache or self.model.empty_cache(self.channels)
+        logits, self._cache = self.model.stream(features, features.new_full(features.shape[:1], real), cache)
         return logits.log_softmax(1).cpu().numpy()
 
-    def _decode(self, parts: list[np.ndarray], floor: float) -> list[Peak]:
-        if not parts:
+    def _peaks(self, log_posteriors: np.ndarray, floor: float) -> list[Peak]:
+        log_posteriors[: max(-self._next_frame, 0)] = IMPOSSIBLE  # the first outputs are for frames before the stream
+        window = np.concatenate([self._recent, log_posteriors])
+        first_decided = self._next_frame - HOLD_FRAMES
+        self._recent = window[len(log_posteriors) :]
+        self._next_frame += len(log_posteriors)
+
+        # No score can pass the S-th root of its last state's posterior, which rules out most audio cheaply.
+        last_states = by_state(window[len(self._recent) - HOLD_FRAMES :], self.n_states)[..., -1]
+        if math.exp(last_states.max() / self.n_states) < floor:
             return []
-        history = len(self._recent)
-        window = np.concatenate([self._recent, *parts])
-        window[: max(-self._first_row, 0)] = IMPOSSIBLE  # the model's first outputs are for rows before the stream
-        peaks = _find_peaks(self.spotter, window, self._first_row, begin=history - HOLD_ROWS, floor=floor)
-        self._recent = window[-history:]
-        self._first_row += len(window) - history
+
+        scores, is_peak, lengths, margins = decode(torch.from_numpy(window), self.n_states)
+        best, winners = scores.max(1)
+        peaks = []
+        for index in np.flatnonzero(is_peak & (best >= floor)).tolist():
+            last = first_decided + index
+            first = last - int(lengths[index])
+            margin = float(margins[index])
+            start_s = self._seconds(first - margin)
+            end_s = self._seconds(last + margin)
+            peaks.append(Peak(self.keywords[winners[index]], start_s, end_s, float(best[index]), first, last))
         return peaks
 
-
-def timed_peaks(
-    spotter: Spotter, waves: Iterable[np.ndarray], rate: int, floor: float
-) -> Iterator[tuple[list[Peak], float]]:
-    """For each piece of a recording, and then for its end: the new peaks, and the seconds heard so far."""
-    stream = None
-    for piece in waves:
-        wave = audio.as_wave(piece, rate)
-        stream = stream or PeakStream(spotter, rate, wave.shape[1])
-        yield stream.push(wave, floor), stream.heard_s
-    if stream:
-        yield stream.finish(floor), stream.heard_s
-
-
-def _features(spotter: Spotter, wave: Tensor) -> Tensor:
-    """(channels, samples) -> (rows, channels, features), on the model's device."""
-    features = without_dead_channels(rows(wave, spotter.settings), spotter.settings)
-    return features.to(spotter.model.mean.device)
-
-
-def _find_peaks(spotter: Spotter, window: np.ndarray, first_row: int, begin: int, floor: float) -> list[Peak]:
-    """In log posteriors that start at `first_row`: the peaks from index `begin` that have HOLD_ROWS after them."""
-    # No score can pass the S-th root of its last state's posterior, which rules out most audio cheaply.
-    last_states = by_state(window[begin:], spotter.n_states)[..., -1]
-    if math.exp(last_states.max() / spotter.n_states) < floor:
-        return []
-    scores, starts = keyword_scores(torch.from_numpy(window), spotter.n_states)  # (rows, K)
-    best = scores.numpy().max(1)
-    peaks = []
-    for index in (begin + np.flatnonzero(best[begin:-HOLD_ROWS] >= floor)).tolist():
-        if best[index - HOLD_ROWS : index + HOLD_ROWS + 1].argmax() == HOLD_ROWS:
-            winner = int(scores[index].argmax())
-            first = first_row + int(starts[index, winner])
-            peaks.append(Peak(spotter.keywords[winner], first, first_row + index, float(best[index])))
-    return peaks
+    def _seconds(self, frame: float) -> float:
+        """The time of a frame's centre, or the nearest that was heard."""
+        centre_s = (frame * self._hop + self._span / 2) / self.settings.rate
+        return min(max(centre_s, 0), self.heard_s)

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .. import checkpoint
-from ..data.kws.keywords import Sounds
-from ..data.kws.scenes import Scenes
-from .intervals import rate_interval, share_interval
+from ... import checkpoint
+from ...metrics import rate_interval, share_interval
+from .keywords import Sounds
+from .scenes import Scenes
 
 HARDLY_FIRES = 0.999  # few true keywords score above this
 MANY_RECORDINGS = 100  # of a keyword
