@@ -114,7 +114,6 @@ def run(args: argparse.Namespace) -> None:
         if args.out:
             _write_lines(args, synthesizer, lines, source, outputs)
             return
-        audio.output_format(args.out_file, synthesizer.rate)  # refuses an unknown ending
         waves = synthesizer.stream(lines, args.speaker, progress=True)
         audio.write_stream(outputs.claim(args.out_file), waves, synthesizer.rate)
     say(f"the speech is in {args.out_file}")
