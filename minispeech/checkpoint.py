@@ -1,11 +1,11 @@
-"""Checkpoint files: reading and writing them safely, and putting their weights in a model. Knows nothing of speech."""
+"""Checkpoint files: saving them whole, loading them without running their code, and migrating old ones."""
 
-import collections
 import contextlib
-import copy
-import io
-import threading
-import warnings
+import os
+import shutil
+import sqlite3
+import textwrap
+import uuid
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,17 +13,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from .training.wrappers import unwrapped
-
-__all__ = ["FORMAT", "CheckpointError", "build_model", "load", "transfer"]
-
-FORMAT = 1
-KEYS = dict(format=int, task=str, step=int, config=dict, model=dict)  # what every checkpoint has
-MAX_WEIGHTS = 500_000_000  # in a model that is built from a file's or a flag's sizes
-MAX_TENSORS = 5000
-MAX_CAUSE = 200  # characters of another library's message
+FORMAT = 2
+KEYS = {"format", "task", "step", "config", "model"}  # what every checkpoint has
+WEEK_S = 604_800
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -32,162 +26,152 @@ class CheckpointError(ValueError):
     """A checkpoint or run folder cannot be used. The message names it, the cause and the remedy."""
 
 
-class DamagedError(CheckpointError):
-    """The file cannot be read at all, so an older one may stand in for it."""
+# Writing.
+
+
+@contextlib.contextmanager
+def replacing(path: str | Path) -> Iterator[Path]:
+    """Gives a temporary file to write, which then takes the place of `path`. So a file is whole, or as it was."""
+    target = Path(os.path.realpath(path))  # a link is written through
+    temporary = target.with_name(f".partial-{uuid.uuid4().hex}{Path(path).suffix}")
+    if target.exists() and not target.is_file():
+        raise OSError(None, "is a folder, a device or a pipe; give the name of a file", str(path))
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        yield temporary
+        with temporary.open("ab") as file:
+            os.fsync(file)
+        if target.exists():
+            shutil.copymode(target, temporary)
+        temporary.replace(target)
+    except OSError as error:
+        if error.filename is None or ".partial-" in str(error.filename):  # not one about an input
+            raise OSError(error.errno, error.strerror or str(error), str(path)) from None
+        raise
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def lock(path: Path, wait: bool = False) -> sqlite3.Connection:
+    """Hold `path` until the result is closed or the process dies. SQLite has the standard library's only file lock."""
+    try:
+        holder = sqlite3.connect(path, timeout=WEEK_S if wait else 0, check_same_thread=False)
+        holder.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
+    except sqlite3.Error as error:
+        cause = "another run is using this folder" if "locked" in str(error) else f"cannot be locked ({error})"
+        raise CheckpointError(f"{path.parent}: {cause}; choose another") from None
+    return holder
+
+
+def save(state: Mapping[str, Any], path: str | Path) -> None:
+    """Write a checkpoint, unless it holds something that `load` would refuse."""
+    with replacing(path) as temporary:
+        try:
+            torch.save(_plain(state), temporary)
+        except RuntimeError:  # how torch's writer reports a failed write
+            raise OSError("could not be written; is the disk full?") from None
+        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(temporary):
+            raise CheckpointError(f"{path}: cannot hold {unsafe}; save numbers, text, arrays, lists and dicts")
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's numbers become Python's, and its arrays tensors, since only those load without running code."""
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, np.ndarray):
+        return torch.tensor(value.copy())
+    if type(value) in (list, tuple):
+        return type(value)(map(_plain, value))
+    if type(value) is dict:
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    return value
 
 
 # Reading.
 
 
-def load(path: str | Path, task: str | None = None) -> dict[str, Any]:
-    """Read one of our checkpoints, refusing a damaged file, a newer format or another task's."""
-    return check(read(path), path, task)
-
-
 def read(path: str | Path) -> dict[str, Any]:
-    """Read any dict saved by torch, running none of its code."""
+    """Any dict that torch saved."""
     if not Path(path).is_file():
-        cause = "a folder" if Path(path).is_dir() else "no such file"
-        raise CheckpointError(f"{path}: {cause}; give a checkpoint such as RUN/best.pt")
-    try:
-        if zipfile.is_zipfile(path):
-            with zipfile.ZipFile(path) as archive:
-                if archive.testzip():  # torch never looks at the checksums it writes
-                    raise ValueError
-        return dict(_load_plain(path))
-    except PermissionError:
-        raise
-    except Exception:  # a damaged pickle can raise anything
-        raise DamagedError(f"{path}: damaged, or not a checkpoint of plain tensors; give another") from None
+        raise CheckpointError(f"{path}: no such file; give a checkpoint such as RUN/best.pt")
+    with open(path, "rb") as file, contextlib.suppress(Exception):  # a damaged pickle can raise anything
+        if not (zipfile.is_zipfile(file) and zipfile.ZipFile(file).testzip()):  # torch ignores its own checksums
+            return dict(torch.load(path, map_location="cpu", weights_only=True))
+    raise CheckpointError(f"{path}: damaged, or not a checkpoint of plain tensors; put another in its place")
 
 
-def check(state: dict[str, Any], path: str | Path, task: str | None = None) -> dict[str, Any]:
-    if isinstance(state.get("format"), int) and state["format"] > FORMAT:
-        raise CheckpointError(f"{path}: format {state['format']} is newer than this version's {FORMAT}; upgrade")
-    has_keys = all(isinstance(state.get(key), kind) for key, kind in KEYS.items())
-    if not has_keys or not all(isinstance(state.get(key, {}), dict) for key in ("rows", "scores", "extra")):
+def load(path: str | Path, task: str | None = None) -> dict[str, Any]:
+    """One of our checkpoints, in today's format."""
+    return current(read(path), path, task)
+
+
+def current(state: dict[str, Any], path: str | Path, task: str | None = None) -> dict[str, Any]:
+    """Check what was read from `path`, and bring it to today's format."""
+    if not state.keys() >= KEYS:
         raise CheckpointError(f"{path}: not one of our checkpoints; give a file such as RUN/best.pt")
-    if task is not None and state["task"] != task:
+    if task and state["task"] != task:
         raise CheckpointError(f"{path}: a {state['task']} checkpoint; this needs a {task} one")
-    return state
+    with opening(path):
+        if state["format"] > FORMAT:
+            raise CheckpointError(f"{path}: format {state['format']} is newer than this version's {FORMAT}; upgrade")
+        return _from_format_1(state) if state["format"] == 1 else state
 
 
-def is_ours(path: Path) -> bool:
-    try:
-        return KEYS.keys() <= read(path).keys()
-    except CheckpointError:
-        return False
+def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
+    """Format 1, of versions 0.1 and 0.2, kept no flags, and left out the settings that had their first value."""
+    state = {"rows": {}, "extra": {}, "scores": {}} | state
+    task, config = state["task"], state["config"]
+    flags = {}
+    if task in ("cpc", "dcnet", "tts", "kws", "vocoder", "vc"):
+        recipe = config.pop("recipe", None)
+        flags = recipe["defaults"] | {"preset": recipe["preset"]} if recipe else {}
+        for digest in ("data", "data_now", "word_finder"):  # the same corpus now has another digest
+            config.pop(digest, None)
+    if task == "cpc":
+        flags["features"] = config["features"]
+    if task == "dcnet":
+        flags |= {"rate": config["features"]["rate"], "loss": config["loss"]}
+    if task == "tts":
+        config = {"language": None, "lexicon": {}, "rare_symbols": [], "dotless_i": False} | config
+        flags |= {"model": config["architecture"], "language": config["language"]}
+    if task == "kws":
+        state["extra"].pop("stock", None)  # excerpts of the training speech
 
-
-def _load_plain(file: str | Path | io.BytesIO) -> Any:
-    with torch.serialization.safe_globals([collections.Counter]), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return torch.load(file, map_location="cpu", weights_only=True)
-
-
-# Writing.
-
-
-def to_bytes(state: Mapping[str, Any]) -> memoryview:
-    """The file for `state`. It holds nothing that `read` would refuse."""
-    data = io.BytesIO()
-    torch.save({key: plain(value, key) for key, value in state.items()}, data)
-    return data.getbuffer()
-
-
-def plain(value: Any, name: str) -> Any:
-    """`value` in types that load without running code: NumPy's numbers become Python's, and its arrays tensors."""
-    if value is None or type(value) in (bool, int, float, str, Tensor):
-        return value
-    if isinstance(value, np.generic | np.ndarray):
-        is_numbers = isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
-        return torch.from_numpy(value.copy()) if is_numbers else plain(value.tolist(), name)
-    if type(value) in (list, tuple, set):
-        return type(value)(plain(item, f"{name}[{index}]") for index, item in enumerate(value))
-    if type(value) in (dict, collections.OrderedDict, collections.Counter):
-        converted = copy.copy(value)  # a state dict carries its modules' versions as an attribute
-        converted.clear()
-        for key, item in value.items():
-            converted[plain(key, name)] = plain(item, f"{name}[{key!r}]")
-        return converted
-    try:
-        data = io.BytesIO()
-        torch.save(value, data)
-        _load_plain(io.BytesIO(data.getvalue()))
-    except Exception:  # pickling can raise anything
-        raise CheckpointError(
-            f"cannot save {name}: a {type(value).__name__} could not be read back; "
-            "use numbers, text, tensors, arrays, and plain lists and dicts of them"
-        ) from None
-    return value
+    if trainer := state.get("trainer"):
+        flags["optimizer"] = trainer["optimizer"].lower()
+        rates = trainer.get("rates", [])
+        trainer.setdefault("more_optimizers", [])
+        trainer.setdefault("outside", [])
+        trainer["schedulers"] = [rate["scheduler"] for rate in rates if "scheduler" in rate]
+        trainer["scaler"] = {}
+        # The saved rate is a point on the schedule, and of no use, unless a torch scheduler or the script had set it.
+        keeps_rate = trainer["schedulers"] or any(rate.get("moved") for rate in rates)
+        trainer["settings"] = {} if keeps_rate else {0: None}
+    return state | {"format": FORMAT, "config": config, "flags": flags}
 
 
 # From a checkpoint to a model.
 
 
-def one_line(error: Exception) -> str:
-    return " ".join(str(error).split())[:MAX_CAUSE]
-
-
 @contextlib.contextmanager
 def opening(path: str | Path) -> Iterator[None]:
     """Wraps code that reads a checkpoint's settings, so that a missing or unknown one is a line that names the file."""
-    remedy = "give the checkpoint as training wrote it, or upgrade minispeech"
     try:
         yield
-    except KeyError as error:
-        raise CheckpointError(f"{path}: {error} is missing or unknown; {remedy}") from None
-    except (TypeError, ValueError, RuntimeError, ArithmeticError, AttributeError, IndexError, AssertionError) as error:
-        if str(error).startswith(f"{path}: "):  # it is one of ours already
+    except (LookupError, TypeError, ValueError, RuntimeError, ArithmeticError, AttributeError) as error:
+        if str(error).startswith(str(path)):  # it is one of ours already
             raise
-        raise CheckpointError(f"{path}: has a setting that cannot be used ({one_line(error)}); {remedy}") from None
-
-
-@contextlib.contextmanager
-def bounded_size() -> Iterator[None]:
-    """Wraps a model's constructor, and stops it before absurd sizes fill the memory.
-
-    A layer registers each tensor while it is still empty, and so before it takes any memory.
-    """
-    sizes: list[int] = []
-    thread = threading.get_ident()
-
-    def count(module: nn.Module, name: str, tensor: Tensor | None) -> None:
-        if tensor is None or threading.get_ident() != thread:  # torch's hooks are global
-            return
-        sizes.append(tensor.numel())
-        if len(sizes) > MAX_TENSORS or sum(sizes) > MAX_WEIGHTS:
-            raise ValueError(f"it would have more than {MAX_WEIGHTS:,} weights or {MAX_TENSORS:,} tensors")
-
-    hooks = torch.nn.modules.module
-    with (
-        hooks.register_module_parameter_registration_hook(count),
-        hooks.register_module_buffer_registration_hook(count),
-    ):
-        yield
+        cause = textwrap.shorten(f"{type(error).__name__}: {error}", 200)
+        raise CheckpointError(f"{path}: cannot be used ({cause}); give it as training wrote it, or upgrade") from None
 
 
 def build_model(kind: Callable[..., Model], state: Mapping[str, Any], path: str | Path, prefix: str = "") -> Model:
     """The model of checkpoint `state`, on the CPU and in evaluation mode. Its tensors' names start with `prefix`."""
-    with opening(path), bounded_size():
+    with opening(path):
         model = kind(**state["config"]["model"])
-        names = [name for name in state["model"] if name.startswith(prefix)]
-    load_weights(model, {name.removeprefix(prefix): state["model"][name] for name in names}, path)
+        own = {name.removeprefix(prefix): tensor for name, tensor in state["model"].items() if name.startswith(prefix)}
+        model.load_state_dict(own)
     return model.eval()
-
-
-def load_weights(model: nn.Module, tensors: Mapping[str, Any], path: str | Path) -> None:
-    """`load_state_dict`, with one line for tensors that are missing, unknown or of another shape."""
-    try:
-        if tensors.keys() == model.state_dict().keys():  # version 0.1.0 saved the keys of wrappers
-            model.load_state_dict(tensors)
-        else:
-            with unwrapped(model) as bare:
-                bare.load_state_dict(tensors)
-    except RuntimeError as error:
-        _, _, causes = str(error).partition("\n")
-        cause = causes.partition("\n")[0].strip(" .\t")[:MAX_CAUSE]
-        raise CheckpointError(f"{path}: does not fit its model ({cause}); give a whole checkpoint") from None
 
 
 def transfer(model: nn.Module, source: Mapping[str, Any], rows: Mapping[str, Sequence[str]] | None = None) -> list[str]:
@@ -195,33 +179,20 @@ def transfer(model: nn.Module, source: Mapping[str, Any], rows: Mapping[str, Seq
 
     `rows` names the rows of some tensors (a speaker each, say). Those are matched by name, not position.
     """
-    if model.state_dict().keys() <= source["model"].keys():  # version 0.1.0 saved the keys of wrappers
-        return _transfer(model, source, rows or {})
-    with unwrapped(model) as bare:
-        return _transfer(bare, source, rows or {})
-
-
-def _transfer(model: nn.Module, source: Mapping[str, Any], rows: Mapping[str, Sequence[str]]) -> list[str]:
-    state = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     fresh = []
-    for name, tensor in state.items():
+    for name, tensor in model.state_dict().items():  # these share their memory with the model
         old = source["model"].get(name)
-        names = rows.get(name)
-        old_names = source.get("rows", {}).get(name)
-        if not isinstance(old, Tensor):
-            fresh.append(name)
-        elif names and old_names and old.shape[1:] == tensor.shape[1:]:
-            old_rows = dict(zip(old_names, old, strict=False))
-            for index, row in enumerate(names):
-                if row in old_rows:
-                    tensor[index] = old_rows[row]
+        if old is not None and rows and name in rows and name in source["rows"] and old.shape[1:] == tensor.shape[1:]:
+            old_rows = dict(zip(source["rows"][name], old, strict=False))
+            for label, row in zip(rows[name], tensor, strict=False):
+                if label in old_rows:
+                    row.copy_(old_rows[label])
                 else:
-                    fresh.append(f"{name}[{row!r}]")
-        elif old.shape == tensor.shape:
+                    fresh.append(f"{name}[{label!r}]")
+        elif old is not None and old.shape == tensor.shape:
             tensor.copy_(old)
         else:
             fresh.append(name)
     if all(name in fresh for name, _ in model.named_parameters()):
         raise CheckpointError("no weight in the checkpoint to start from fits this model; use the same model and sizes")
-    model.load_state_dict(state)
     return fresh

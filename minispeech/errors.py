@@ -3,13 +3,14 @@
 import contextlib
 import importlib
 import os
+import sys
 from collections.abc import Iterator
+from pathlib import Path
 from types import ModuleType
 
-from .checkpoint import CheckpointError
-from .training.files import say as say
+from tqdm import tqdm
 
-__all__ = ["InputError", "clean_exit"]
+from .checkpoint import CheckpointError
 
 EXTRAS = {
     "plots": "matplotlib",
@@ -25,17 +26,18 @@ class InputError(ValueError):
 
 
 def is_first_rank() -> bool:
-    """Under torchrun every rank meets the same data, and one telling is enough."""
     return os.environ.get("RANK", "0") == "0"
 
 
+def say(message: str) -> None:
+    """Print a line to standard error, above any progress bar."""
+    tqdm.write(message, file=sys.stderr)
+
+
 def warn(message: str) -> None:
-    say(f"warning: {message}")
-
-
-def warn_of_data(message: str) -> None:
+    """Under torchrun every rank meets the same data, and one telling is enough."""
     if is_first_rank():
-        warn(message)
+        say(f"warning: {message}")
 
 
 def optional(module: str, extra: str) -> ModuleType:
@@ -46,9 +48,13 @@ def optional(module: str, extra: str) -> ModuleType:
         raise InputError(f"this needs the [{extra}] extra: pip install {EXTRAS[extra]}") from None
 
 
-def is_out_of_memory(error: Exception) -> bool:
-    """torch has a class for this on CUDA, but on the CPU and on MPS only a message."""
-    return isinstance(error, MemoryError) or any(words in str(error) for words in OUT_OF_MEMORY)
+def read_lines(path: Path) -> list[str]:
+    """The lines of a UTF-8 file, with or without a byte-order mark, and with any line ending."""
+    with contextlib.suppress(UnicodeDecodeError):
+        text = path.read_text("utf-8-sig")
+        if "\0" not in text:  # UTF-16 without a mark decodes, with a zero beside each letter
+            return text.removesuffix("\n").split("\n")
+    raise InputError(f"{path}: not UTF-8; save it as UTF-8")
 
 
 def describe(error: Exception) -> str:
@@ -65,8 +71,8 @@ def clean_exit() -> Iterator[None]:
     except (InputError, CheckpointError, OSError) as error:
         say(describe(error))
         raise SystemExit(2) from None
-    except (MemoryError, RuntimeError) as error:
-        if not is_out_of_memory(error):
+    except (MemoryError, RuntimeError) as error:  # off CUDA, torch has no class for this but only a message
+        if isinstance(error, RuntimeError) and not any(words in str(error) for words in OUT_OF_MEMORY):
             raise
         say("error: out of memory; use a smaller batch (--accumulate makes up for it), model or input")
         raise SystemExit(2) from None

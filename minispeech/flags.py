@@ -1,53 +1,98 @@
-"""The flags that the training scripts share. `script.Run` turns them into a corpus, an optimiser and a Trainer."""
+"""The flags that the training scripts share, and the one place where a flag gets its value."""
 
 import argparse
-import time
+import ast
+import json
+import math
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from .arguments import Parser, device, number, setting
-from .data import cache
-from .errors import optional
+import torch
+
+from . import pretrained
+from .errors import InputError, optional
 from .optim import DECAYS, OPTIMIZERS
-from .recipes import Recipes, choose_recipe, find_resumed
-from .training.precision import PRECISIONS
-from .training.ranks import Ranks, pick_device, refuse_a_shared_gpu
+from .trainer import PRECISIONS, cannot_resume, find_run, join_ranks, on_first_rank, pick_device
 
-__all__ = ["COUNT", "POSITIVE", "SETTINGS", "SHARE", "SIZE", "WHOLE", "number", "parse", "parser"]
+Recipes = Mapping[str, Mapping[str, Any]]  # "PRESET", "MODEL PRESET" or "init" -> flags by their argparse names
 
-# Types for `add_argument`.
+BUDGET = {"epochs", "steps", "minutes"}
+DEMO_BUDGET = {"steps": None, "minutes": 1.0}
+FIXED = ("preset", "init", "optimizer")  # in any run
+FOR_ONE_COMMAND = ("out", "resume", "validate_only")  # all other flags are remembered
+
+
+def number(kind: type, low: float, high: float = math.inf, *, above: bool = False) -> Callable[[str], Any]:
+    """An argparse type for a finite number of `kind` (int or float), from `low` (or `above` it) to `high`."""
+
+    def parse(text: str) -> Any:
+        value = kind(text)
+        if not low <= value <= high or abs(value) >= 2**63 or (above and value == low):
+            raise argparse.ArgumentTypeError(f"{text} must be {'above' if above else 'from'} {low:g}, up to {high:g}")
+        return value
+
+    parse.__name__ = kind.__name__  # argparse names it in "invalid int value"
+    return parse
+
+
+def device(name: str) -> str:
+    """An argparse type for a device that this machine has."""
+    try:
+        torch.zeros(1, device=pick_device(name))
+    except (RuntimeError, AssertionError, ImportError):
+        raise argparse.ArgumentTypeError(f"{name!r} is not available here; choose cpu, cuda, cuda:N or mps") from None
+    return name
+
+
+def setting(text: str) -> tuple[str, Any]:
+    """An argparse type for NAME=VALUE. The value is a Python literal, `true`, `false`, or else text."""
+    name, value = text.split("=", 1)
+    try:
+        return name, ast.literal_eval({"true": "True", "false": "False"}.get(value, value))
+    except (ValueError, SyntaxError):
+        return name, value
+
+
 COUNT = number(int, 1)
 WHOLE = number(int, 0)
 POSITIVE = number(float, 0, above=True)
 SIZE = number(float, 0)
 SHARE = number(float, 0, 1)
-SETTINGS = dict[str, Any](type=setting, nargs="+", action="extend")  # keywords, for any number of NAME=VALUE
+SETTINGS = dict[str, Any](type=setting, nargs="+")  # keywords of `add_argument`, for any number of NAME=VALUE
 
-DEMO_MINUTES = 1.0
-MAX_WORKERS = 256
-MAX_ACCUMULATE = 100_000
-MAX_IMPORT_S = 30  # a process that has worked for longer is a notebook, and that work is not ours
-_process_began = [time.monotonic() - min(time.process_time(), MAX_IMPORT_S)]  # the first command takes it
+
+class _Store(argparse.Action):
+    """argparse's usual action, except that a list flag which is typed twice keeps both lists."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, flag: str | None = None) -> None:
+        if self.nargs == "+":
+            values = getattr(namespace, self.dest, []) + values
+        setattr(namespace, self.dest, values)
 
 
 def parser(description: str | None, monitor: str) -> argparse.ArgumentParser:
     """A parser of the shared flags, for a script to add its own to. `monitor` is the score that picks best.pt."""
-    flags = Parser(description=description, allow_abbrev=False)
-    add = flags.add_argument_group("data and model").add_argument
-    add("--data", type=Path, nargs="+", metavar="CORPUS", help="folders or lists of audio (default: the demo corpus)")
-    add("--valid", type=Path, nargs="+", metavar="CORPUS", help="validation audio (default: a held-out part of --data)")
-    add("--out", type=Path, metavar="RUN", help="the same command resumes (default: runs/NAME, or runs/NAME-demo)")
-    add("--cache", type=Path, metavar="DIR", help="for features (default: $MINISPEECH_CACHE or ~/.cache/minispeech)")
-    add("--preset", choices=("small", "paper"), help="sizes and recipe (default: small, with the sizes of --init)")
-    add("--set", **SETTINGS, metavar="NAME=VALUE", help="keywords of the model's constructor (default: the preset's)")
-    add("--init", type=Path, metavar="CHECKPOINT", help="fine-tune these weights (default: random ones)")
+    flags = argparse.ArgumentParser(description=description, usage="%(prog)s [FLAG ...]", allow_abbrev=False)
+    flags.register("action", None, _Store)
+    switch = dict[str, Any](action=argparse.BooleanOptionalAction, default=False)
 
-    add = flags.add_argument_group("budget: the first limit reached ends the run").add_argument
-    add("--epochs", type=COUNT, help="passes over the data (default: no limit)")
-    add("--steps", type=COUNT, help="updates; the default holds when no limit is given")
-    add("--minutes", type=POSITIVE, help="for the whole process (default: no limit; 1 on the demo corpus)")
+    add = flags.add_argument  # --help leads with these, and with those that a script adds in the same way
+    add("--data", type=Path, nargs="+", metavar="CORPUS", help="folders or lists of audio (default: the demo corpus)")
+    add("--out", type=Path, metavar="RUN", help="the same command resumes (default: runs/NAME, or runs/NAME-demo)")
+    add("--minutes", type=POSITIVE, help="of training (default: no limit; 1 on the demo corpus)")
+    add("--steps", type=COUNT, help="updates; the first limit reached ends the run, and this holds if none is given")
+    add("--init", type=Path, metavar="CHECKPOINT", help="fine-tune these weights, or the word shipped for ours")
+    add("--preset", choices=("small", "paper"), default="small", help="the sizes and the recipe")
+    add("--device", type=device, default="auto", help="cpu, cuda, cuda:N or mps; auto takes CUDA if there is one")
+
+    add = flags.add_argument_group("data and model").add_argument
+    add("--valid", type=Path, nargs="+", metavar="CORPUS", help="validation audio (default: a held-out part of --data)")
+    add("--cache", type=Path, metavar="DIR", help="for features (default: $MINISPEECH_CACHE or ~/.cache/minispeech)")
+    add("--set", **SETTINGS, default=[], metavar="NAME=VALUE", help="the model's keywords (default: the preset's)")
 
     add = flags.add_argument_group("optimisation").add_argument
+    add("--epochs", type=COUNT, help="passes over the data (default: no limit)")
     add("--optimizer", type=str.lower, choices=OPTIMIZERS, default="adam", help="the update rule")
     add("--lr", type=POSITIVE, default=1e-3, help="the peak learning rate")
     add("--momentum", type=number(float, 0, 0.9999), default=0.9, help="momentum, or Adam's first beta")
@@ -55,96 +100,115 @@ def parser(description: str | None, monitor: str) -> argparse.ArgumentParser:
     add("--eps", type=POSITIVE, default=1e-8, help="Adam's epsilon")
     add("--weight-decay", type=SIZE, default=0.0, help="decoupled for adamw and soap, L2 for the rest")
     add("--warmup-steps", type=WHOLE, default=50, help="updates of linear warm-up, at most a tenth of the budget")
+    add("--initial-lr", type=SIZE, default=0.0, help="the rate that warm-up starts from")
     add("--decay", choices=DECAYS, default="cosine", help="how the rate falls after warm-up")
     add("--decay-factor", type=SHARE, default=0.5, help="multiplies the rate at each milestone or step")
     add("--decay-every", type=COUNT, default=100_000, metavar="STEPS", help="updates between drops of --decay step")
     add("--milestones", type=SHARE, nargs="+", default=[0.5, 0.75], metavar="SHARE", help="shares of the budget")
     add("--clip-norm", type=SIZE, default=1.0, help="the largest gradient norm; 0 is off")
     add("--clip-value", type=SIZE, default=0.0, help="the largest gradient element, after --clip-norm; 0 is off")
-    add(
-        "--accumulate",
-        type=number(int, 1, MAX_ACCUMULATE),
-        default=1,
-        metavar="BATCHES",
-        help="batches in an update, on each rank",
-    )
+    add("--accumulate", type=COUNT, default=1, metavar="BATCHES", help="batches in an update, on each rank")
 
     add = flags.add_argument_group("machine").add_argument
-    add("--device", type=device, default="auto", help="cpu, cuda, cuda:N or mps; auto takes CUDA if there is one")
     add("--precision", choices=PRECISIONS, default="fp32", help="of the forward pass; fp16 scales the loss")
-    add(
-        "--workers",
-        type=number(int, 0, MAX_WORKERS),
-        help="processes that make batches (default: 0, or the preset's off CUDA)",
-    )
-    add("--compile", action="store_true", help="torch.compile the model's loop-free layers (default: off)")
+    add("--workers", type=WHOLE, default=0, help="processes that make batches; none on CUDA unless given")
     add("--seed", type=WHOLE, default=0, help="for weights, batches and dropout")
-    add("--deterministic", action="store_true", help="allow only repeatable GPU kernels (default: off)")
+    add("--deterministic", **switch, help="allow only repeatable GPU kernels")
 
     add = flags.add_argument_group("validation, logs and checkpoints").add_argument
     add("--validate-every", type=WHOLE, metavar="STEPS", help="updates; 0, implied by --epochs, is each epoch")
-    add("--validate-only", action="store_true", help="print the scores of last.pt or --resume (default: train)")
+    add("--validate-only", action="store_true", help="print the scores of last.pt or --resume, and do not train")
     add("--monitor", default=monitor, metavar="SCORE", help="the validation score that picks best.pt")
     add("--monitor-mode", choices=("min", "max"), help="which way is better (default: as suits the score)")
     add("--save-every", type=WHOLE, default=0, metavar="STEPS", help="updates between saves; 0 is validations only")
     add("--keep", type=WHOLE, default=2, metavar="N", help="how many of the newest step-N.pt stay")
-    add("--resume", type=Path, metavar="CHECKPOINT", help="go on from this checkpoint (default: the newest in --out)")
+    add("--resume", type=Path, metavar="CHECKPOINT", help="go on from this checkpoint (default: RUN/last.pt)")
     add("--log-every", type=COUNT, default=50, metavar="STEPS", help="updates between lines of log.jsonl")
-    add("--tensorboard", action="store_true", help="also log to RUN/tensorboard (default: off)")
+    add("--tensorboard", **switch, help="also log to RUN/tensorboard")
     return flags
 
 
-def parse(flags: argparse.ArgumentParser, argv: list[str] | None, task: str, recipes: Recipes) -> argparse.Namespace:
-    """Parse `argv`, or the command line if it is None. Flags that are not given come from the preset's recipe.
+def parse(
+    flags: argparse.ArgumentParser,
+    argv: list[str] | None,
+    task: str,
+    recipes: Recipes,
+    inherited: Sequence[str] = (),
+    fixed: Sequence[str] = (),
+) -> argparse.Namespace:
+    """Settle every flag: as typed, else as in the run that is resumed, else as in the recipe, else its default.
 
-    `recipes` maps "small" and "paper" to defaults by their argparse names; with a --model flag the keys are
-    "MODEL PRESET". A resumed run keeps the recipe that it began with. `args.given` holds the names of the flags that
-    were typed with a value.
+    The `inherited` flags belong with the weights, so they come from --init too, and neither they nor the `fixed` ones
+    may change in a run. `args.start` is the checkpoint that is resumed (`args.resuming`) or fine-tuned, if any.
     """
-    is_whole_process = argv is None and _process_began
-    started = _process_began.pop() if is_whole_process else time.monotonic()
-    _add_defaults_to_help(flags, recipes)
-    args = flags.parse_args(argv)
-    args.task = task
-    args.started = started
+    actions = {action.dest: action for action in flags._actions if action.dest != "help"}
+    defaults = {name: action.default for name, action in actions.items()}
+    for action in actions.values():
+        _show_default(action, recipes)
+        action.default = argparse.SUPPRESS  # so that parsing gives only what was typed
+    typed = vars(flags.parse_args(argv))
+    if typed.keys() & BUDGET:  # a budget replaces the whole of another
+        typed = dict.fromkeys(BUDGET) | typed
 
-    name = getattr(args, "model", task)
-    args.out = args.out or Path("runs") / (name if args.data else f"{name}-demo")
-    if args.out.is_file():
-        flags.error(f"--out {args.out} is a file; give a folder")
-    args.cache = args.cache or cache.default_folder()
-    if args.tensorboard:
+    # What is kept from the run that is resumed, or from --init.
+    command = defaults | typed
+    out = command["out"] or Path("runs", command.get("model") or task)
+    if not (command["out"] or command["data"]):
+        out = out.with_name(f"{out.name}-demo")
+    join_ranks(command["device"])
+    resumed, record = on_first_rank(find_run, out, command["resume"], task)
+    start = resumed or (command["init"] and pretrained.load(command["init"], task))
+    kept = {name: start["flags"][name] for name in inherited if start and name in start["flags"]}
+    if resumed:
+        kept = _remembered(resumed["flags"] | record.get("flags", {}), actions, defaults) | kept
+    for name in [*inherited, *fixed, *FIXED]:
+        if name in typed and name in kept and as_text(typed[name]) != as_text(kept[name]):
+            change = f"--{name.replace('_', '-')} was {as_text(kept[name])}, is now {as_text(typed[name])}"
+            raise cannot_resume(out, [change]) if resumed else InputError(f"{command['init']}: {change}; leave it out")
+
+    # The recipe gives the rest.
+    chosen = defaults | kept | typed
+    recipe = dict(recipes[f"{chosen['model']} {chosen['preset']}" if "model" in chosen else chosen["preset"]])
+    if chosen["init"] and "preset" not in typed:
+        recipe |= recipes.get("init", {})
+    if not chosen["data"]:
+        recipe |= DEMO_BUDGET
+    if chosen["epochs"]:
+        recipe["validate_every"] = 0
+    if pick_device(chosen["device"]).type == "cuda":  # which makes batches faster than a worker would
+        recipe["workers"] = 0
+    settled = defaults | recipe | kept | typed | {"out": out}
+    if settled["tensorboard"]:
         optional("tensorboard", "tensorboard")
-
-    refuse_a_shared_gpu(args.device)
-    args.resumed = Ranks(pick_device(args.device)).from_first(lambda: find_resumed(args))
-    args.recipe = choose_recipe(args, recipes)
-    if args.resumed:
-        args.preset = args.recipe["preset"]
-    for flag, value in args.recipe["defaults"].items():
-        if flag not in args.given and getattr(args, flag, None) == flags.get_default(flag):
-            setattr(args, flag, value)
-    _settle_implied_flags(args)
-    return args
+    keeps_sizes = bool(resumed or (start and "preset" not in typed))
+    return argparse.Namespace(
+        **settled, settled=settled, task=task, start=start, resuming=bool(resumed), keeps_sizes=keeps_sizes
+    )
 
 
-def _add_defaults_to_help(flags: argparse.ArgumentParser, recipes: Recipes) -> None:
-    for action in flags._actions:
-        if not action.help or "(default" in action.help or action.dest == "help":
-            continue
-        values = {name: str(recipe.get(action.dest, action.default)) for name, recipe in recipes.items()}
-        defaults = list(set(values.values()))
-        if len(defaults) > 1:
-            defaults = [f"{value} for {name}" for name, value in values.items()]
-        action.help += f" (default: {', '.join(defaults)})"
+def as_text(value: Any) -> str:
+    return json.dumps(value, default=str, ensure_ascii=False)
 
 
-def _settle_implied_flags(args: argparse.Namespace) -> None:
-    if not args.data and not (args.epochs or args.minutes or "steps" in args.given):
-        args.minutes = DEMO_MINUTES
-    if (args.epochs or args.minutes) and "steps" not in args.given:
-        args.steps = None
-    if args.epochs and "validate_every" not in args.given:
-        args.validate_every = 0
-    if "workers" not in args.given:
-        args.workers = 0 if pick_device(args.device).type == "cuda" else args.workers or 0
+def _remembered(
+    saved: Mapping[str, Any], actions: Mapping[str, argparse.Action], defaults: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The flags of an earlier command, as parsing would give them. JSON has made text of the paths."""
+    flags = {name: value for name, value in saved.items() if name in actions and name not in FOR_ONE_COMMAND}
+    for name, value in flags.items():
+        if value is None:
+            flags[name] = defaults[name]
+        elif actions[name].type is Path:
+            flags[name] = list(map(Path, value)) if isinstance(value, list) else Path(value)
+    return flags
+
+
+def _show_default(action: argparse.Action, recipes: Recipes) -> None:
+    """Add to a flag's help the default that each recipe gives it."""
+    usual = {name: recipe.get(action.dest, action.default) for name, recipe in recipes.items() if name != "init"}
+    if action.dest in recipes.get("init", {}):
+        usual["--init"] = recipes["init"][action.dest]
+    shown = {str(value) for value in usual.values()}
+    if action.help and "(default" not in action.help and shown != {"None"}:
+        each = [f"{value} for {name}" for name, value in usual.items()]
+        action.help += f" (default: {', '.join(each if len(shown) > 1 else shown)})"

@@ -8,8 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
-__all__ = ["make_optimizer", "make_schedule"]
-
 OPTIMIZERS = ("sgd", "rmsprop", "adam", "adamw", "soap")
 DECAYS = ("constant", "milestones", "step", "cosine")
 MIN_MATRIX_SIDE = 16  # SOAP rotates no weight with fewer inputs or outputs
@@ -160,18 +158,20 @@ def make_schedule(
     factor: float = 0.5,
     milestones: Sequence[float] = (0.5, 0.75),
     every_steps: int = 100_000,
+    initial: float = 0.0,
 ) -> Callable[[int, float], float]:
     """Give a function from (updates done, share of the budget spent) to the rate's multiplier.
 
-    Warm-up ends after `warmup_steps` or a tenth of the budget, whichever comes first. The rate is then
-    multiplied by `factor` at each of `milestones` (shares of the budget) or each `every_steps`, or follows
-    half a cosine down to 1%.
+    Warm-up rises from the multiplier `initial`, and ends after `warmup_steps` or a tenth of the budget, whichever comes
+    first. The rate is then multiplied by `factor` at each of `milestones` (shares of the budget) or each
+    `every_steps`, or follows half a cosine down to 1%.
     """
     if decay not in DECAYS:
         raise ValueError(f"unknown decay {decay!r}; choose from {', '.join(DECAYS)}")
 
     def multiplier(step: int, spent: float) -> float:
         warm = min(1.0, max((step + 1) / max(warmup_steps, 1), WARMUP_SHARES * spent))
+        warm = initial + (1 - initial) * warm
         if decay == "cosine":
             return warm * (COSINE_FLOOR + (1 - COSINE_FLOOR) * math.cos(math.pi / 2 * spent) ** 2)
         if decay == "milestones":

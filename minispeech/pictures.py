@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-__all__ = ["save_picture"]
+from .checkpoint import replacing
 
 WIDTH = 900  # of a panel, in pixels
 HEIGHT = 160
@@ -39,4 +39,6 @@ def save_picture(path: Path, *panels: Tensor) -> None:
     lines = np.concatenate(strips).astype(np.uint8).reshape(-1, 3 * WIDTH)
     header = struct.pack(">IIBBBBB", WIDTH, len(lines), 8, 2, 0, 0, 0)  # 8-bit RGB
     data = zlib.compress(np.pad(lines, ((0, 0), (1, 0))).tobytes())  # each line starts with its filter, which is none
-    path.write_bytes(b"\x89PNG\r\n\x1a\n" + _chunk(b"IHDR", header) + _chunk(b"IDAT", data) + _chunk(b"IEND", b""))
+    chunks = _chunk(b"IHDR", header) + _chunk(b"IDAT", data) + _chunk(b"IEND", b"")
+    with replacing(path) as temporary:
+        temporary.write_bytes(b"\x89PNG\r\n\x1a\n" + chunks)

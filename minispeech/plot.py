@@ -5,10 +5,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from .checkpoint import replacing
 from .errors import InputError, optional
-from .training.logs import read_log
-
-__all__ = ["plot_det", "plot_runs"]
+from .trainer import read_log
 
 COLUMNS = 4  # of panels
 
@@ -24,8 +23,8 @@ def _as_text(name: str) -> str:
 def _save(figure: Any, out: Path) -> None:
     if out.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
         raise InputError(f"{out}: not the name of a picture; end it in .png, .svg or .pdf")
-    out.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(out)
+    with replacing(out) as temporary:
+        figure.savefig(temporary)
 
 
 def plot_runs(runs: str | Path | Sequence[str | Path], out: str | Path) -> None:

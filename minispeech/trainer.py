@@ -1,4 +1,4 @@
-"""A passive Trainer. The script owns the loop; this owns what fails silently.
+"""A passive Trainer. The script owns the loop; this owns what fails silently. It copies out with checkpoint.py.
 
     trainer = Trainer(model, optimizer, out="run", steps=1000)
     for epoch in trainer.epochs():
@@ -12,56 +12,52 @@
                 rows = [(len(x), {"loss": (model(x) - y).square().mean()}) for x, y in trainer.held_out(valid_set)]
                 trainer.checkpoint(trainer.mean(rows))
 
-This file says when things happen. The files in training/ say how, and each can be read alone: the budget, batches,
-ranks, the update, rates, precision, logs, the run folder and signals. It copies out with them and checkpoint.py.
+A set is a list of batches, a DataLoader, or an object with `__len__` and `batch(index, epoch, progress, rng)` that
+draws only from `rng`. Resuming is exact because no random state is kept: each batch, and the dropout on it, is a
+function of (seed, epoch, position in the epoch).
 
-Resuming is exact because no random state is kept: each batch, and the dropout on it, is a function of
-(seed, epoch, position in the epoch).
+Read the class from the top: first the loop's verbs, then one update, then the batches, then the run folder.
 """
 
+import atexit
 import contextlib
+import copy
+import dataclasses
+import datetime
+import functools
+import itertools
 import json
+import math
+import operator
 import os
+import random
+import signal
+import sys
+import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.utils.data import DataLoader, Dataset
 
 from . import checkpoint
-from .training import folder as folders
-from .training.batches import Feeder, Place, length_of
-from .training.budget import Budget
-from .training.files import may_fail, say
-from .training.logs import Logs, as_numbers, finite, weighted_means
-from .training.loop import Best, Loop, Plan
-from .training.precision import PRECISIONS, autocast
-from .training.ranks import Ranks, pick_device, refuse_a_shared_gpu
-from .training.rates import rates_for
-from .training.signals import StopRequest
-from .training.update import News, Updater
-from .training.wrappers import evaluating, unwrapped, without_ddp_messages
+from .checkpoint import CheckpointError
 
-__all__ = ["BatchSource", "Trainer"]
-
+PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+MAKING, TRAINING, VALIDATING, LOADING = 1, 2, 3, 4  # the purposes of random numbers
 SANITY_BATCHES = 2  # validated before the first step
-MAX_IDLE_BATCHES = 100  # a loop that makes no update in a whole epoch, and in this many batches, never will
-
-Schedule = Callable[[int, float], float] | LRScheduler | None
-
-
-class BatchSource(Protocol):
-    """Makes batch `index` of `len(self)` from its arguments alone. A list of batches or a DataLoader serves too."""
-
-    def __len__(self) -> int: ...
-
-    def batch(self, index: int, epoch: int, progress: float, rng: np.random.Generator) -> Any:
-        """`progress` is the share of the run that is done, for stages. Draw random numbers only from `rng`."""
+MAX_SKIPS = 25  # in a row; more than the halvings that take fp16's loss scale from its start to 1
+NUMBERED = "step-????????*.pt"
+RUN_FILES = ("config.json", "log.jsonl", "best.pt", NUMBERED, "samples/*")
+HAND_IT_OVER = "give the scheduler as the Trainer's `schedule`, and do not step it yourself"
 
 
 class Trainer:
@@ -69,142 +65,182 @@ class Trainer:
 
     `optimizer` may be a list, as for a GAN. `schedule` is a function from (updates done, share of the budget spent) to
     a multiplier of the rate, or a torch scheduler, which is stepped each `schedule_unit`; or a list with one for each
-    optimiser. `config` must match on resume; `notes` only goes to config.json. `rows` and `init` are as in
-    `checkpoint.transfer`. The attribute `extra` is a dict for the script's own state, saved and restored.
-    docs/training.md explains the other keywords, as flags.
+    optimiser. The attribute `extra` is a dict for the script's own state, saved and restored.
     """
 
     def __init__(
         self,
         model: nn.Module,
-        optimizer: Optimizer | Sequence[Optimizer],
-        schedule: Schedule | Sequence[Schedule] = None,
+        optimizer: Any,
+        schedule: Any = None,
         *,
         out: str | Path,
         task: str = "custom",
-        config: Mapping[str, Any] | None = None,
-        notes: Mapping[str, Any] | None = None,
-        rows: Mapping[str, Sequence[str]] | None = None,
-        monitor: str = "loss",
-        higher_is_better: bool = False,
+        config: Mapping[str, Any] | None = None,  # goes into checkpoints, and may not change in a run
+        flags: Mapping[str, Any] | None = None,  # goes into checkpoints, and may change
+        notes: Mapping[str, Any] | None = None,  # goes only into config.json
+        init: Mapping[str, Any] | None = None,  # a checkpoint to start from, as in `checkpoint.transfer`
+        rows: Mapping[str, Sequence[str]] | None = None,  # likewise
+        resume: str | Path | None = None,  # a checkpoint to go on from, in place of last.pt
+        monitor: str = "loss",  # the score that picks best.pt
+        higher_is_better: bool | None = None,
         epochs: int | None = None,
         steps: int | None = None,
-        minutes: float | None = None,
-        started: float | None = None,  # time.monotonic() from which `minutes` counts
+        minutes: float | None = None,  # inside the loop
         device: str = "auto",
         precision: str = "fp32",
-        accumulate: int = 1,
+        accumulate: int = 1,  # batches in an update, on each rank
         clip_norm: float = 0,
         clip_value: float = 0,
+        schedule_unit: str = "step",  # or "epoch"
         seed: int = 0,
         deterministic: bool = False,
-        workers: int = 0,
+        workers: int = 0,  # processes that call `batch`
         validate_every: int = 0,  # updates; 0 validates after each epoch
+        validate_only: bool = False,  # print the scores of the last checkpoint, and write nothing
         save_every: int = 0,  # updates; 0 saves only after validations
         log_every: int = 50,
-        keep: int = 2,
-        resume: str | Path | None = None,
-        init: Mapping[str, Any] | None = None,
-        validate_only: bool = False,
+        keep: int = 2,  # of the newest step-N.pt
         tensorboard: bool = False,
-        schedule_unit: str = "step",  # or "epoch"
     ) -> None:
         if not (epochs or steps or minutes or validate_only):
             raise ValueError("give a budget: epochs, steps or minutes")
-        refuse_a_shared_gpu(device)
+        if higher_is_better is None and not monitor.endswith(("loss", "error")):
+            raise ValueError(f"say which way {monitor!r} improves: give higher_is_better=True or False")
         if deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
 
         # What a script may read.
-        self.device = pick_device(device)
-        self._ranks = Ranks(self.device)
-        self.rank = self._ranks.rank
-        self.world = self._ranks.world
+        self.device = join_ranks(device)
+        self.rank, self.world = _rank_and_world()
         self.is_writer = self.rank == 0 and not validate_only
-        self.model = model.to(self.device)
-        self.optimizer = optimizer
         self.out = Path(out)
         self.extra: dict[str, Any] = {}
-        self.steps_done = 0
-        self.epoch = 0
+        self.steps_done = self.epoch = 0
         self.progress = 0.0  # from 0 to 1, for stages: it never falls, even when the budget grows
         self.validation_due = True
-        if not model.training:  # otherwise a submodule that was put in evaluation mode stays so
-            model.train()
 
-        # The parts.
-        self._budget = Budget(dict(epochs=epochs, steps=steps, minutes=minutes), started)
-        self._feeder = Feeder(self._ranks, seed, accumulate, workers)
-        self._logs = Logs(self.out if self.is_writer else None, tensorboard)
-        self._updater = Updater(
-            model,
-            rates_for(optimizer, schedule, schedule_unit),
-            self._ranks,
-            self._logs.add,
-            accumulate=accumulate,
-            scales_loss=precision == "fp16",
-            clip_norm=clip_norm,
-            clip_value=clip_value,
-        )
-        self._stop = StopRequest()
-        self._folder: folders.RunFolder | None = None  # on the writer
+        # The model. Checkpoints have its plain keys, so we hold it without torch.compile's or DDP's wrapper.
+        model = getattr(model, "_orig_mod", model)
+        self.model = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+        self.model.to(self.device)
+        if not self.model.training:  # otherwise a submodule that was put in evaluation mode stays so
+            self.model.train()
 
-        header = dict(task=task, config=config or {}, rows=rows or {})
-        self._header = json.loads(json.dumps(header, default=_for_json))
-        self._plan = Plan(PRECISIONS[precision], validate_every, save_every, log_every, validate_only)
-        self._best = Best(monitor, higher_is_better)
-        self._loop = Loop()
-        try:
-            self._open(keep, resume, init, notes or {})
-        except BaseException:
-            self.close()
-            raise
-        self.say(f"{sum(p.numel() for p in model.parameters()):,} parameters on {self.world} x {self.device.type}")
+        # The update.
+        self._optimizers = _as_list(optimizer)
+        self._schedules = schedule if isinstance(schedule, Sequence) else [schedule] * len(self._optimizers)
+        self._schedulers = [each for each in dict.fromkeys(self._schedules) if hasattr(each, "optimizer")]
+        self._schedule_unit = {"step": "step", "epoch": "epoch"}[schedule_unit]
+        groups = [group for each in self._optimizers for group in each.state_dict()["param_groups"]]
+        self._settings = dict(enumerate(groups))  # the rates and the like, as they were given
+        own = set(self.model.parameters())
+        self._outside = [weight for each in self._optimizers for weight in _weights(each) if weight not in own]
+        for weight in self._outside:  # a learnt temperature, say
+            weight.data = weight.data.to(self.device)
+        self._dtype = PRECISIONS[precision]
+        self._scaler = torch.amp.GradScaler(self.device.type, enabled=precision == "fp16")
+        self._accumulate, self._clip_norm, self._clip_value = accumulate, clip_norm, clip_value
+
+        # The plan.
+        self._limits = (steps, epochs, minutes)
+        self._seed, self._workers = seed, workers
+        self._validate_every, self._validate_only = validate_every, validate_only
+        self._save_every, self._log_every, self._keep = save_every, log_every, keep
+        self._monitor, self._sign = monitor, -1 if higher_is_better else 1
+        self._header = _as_json({"task": task, "config": config or {}, "rows": rows or {}, "flags": flags or {}})
+
+        # Where the run stands.
+        self._cursor = self._epoch_length = 0  # the epoch's batches over all ranks: those that are done, and all
+        self._elapsed_s = 0.0
+        self._best = math.inf  # the monitored score times its sign
+        self._skips = 0  # updates in a row that were not finite
+        self._signal = 0  # the one that asked us to stop
+        self._unsaved = False  # the weights are whole, and newer than last.pt
+        self._after_batch: tuple[int, int] | None = None  # the epoch and cursor once the batch in hand is done
+        self._buffers: list[tuple[Tensor, Tensor]] = []  # each with its value before the update in hand
+        self._logged: list[tuple[float, dict[str, Tensor]]] = []
+        self._board: Any = None
+
+        self._resume = resume
+        self._start(init)
+        if self.is_writer:
+            self._take_folder(notes or {}, tensorboard)
+        self.say(f"{sum(weight.numel() for weight in own):,} parameters on {self.world} x {self.device.type}")
 
     # The loop's verbs, in the order that a script uses them.
 
     def epochs(self) -> Iterator[int]:
-        """The numbers of the epochs, until the budget is spent. Leaving the loop, by `break` too, saves the run."""
-        if self._folder:
-            self._folder.hold()
-            self._folder.in_loop = True
-        self._budget.go_on()
-        try:
-            with self._stop.listening(self._save_if_validating, alone=self.world == 1):
-                yield from self._epochs()
-        finally:
-            self._budget.pause()
-            self.close()
-
-    def batches(self, source: BatchSource | Iterable[Any]) -> Iterator[Any]:
-        """This rank's share of what is left of the epoch, on the device. All but a loader are shuffled.
-
-        `continue` passes over a batch, and `break` ends the epoch.
-        """
-        if self._budget.finished:
+        """The numbers of the epochs, until the budget is spent. Leaving the loop in any way saves the run."""
+        if self._validate_only:
             return
-        for rate in self._updater.rates:
-            rate.check()
-        loop = self._loop
-        with without_ddp_messages(self.model):
-            for batch, place in self._feeder.training(source, self.epoch, self._progress_after):
-                if place.opens_update:
-                    self._updater.begin()
-                loop.begin_batch(place)
-                yield batch
-                self._after_batch(place)
-                if self._budget.finished:
-                    break
-        self.validation_due |= loop.validation_owed  # for a script that validates after its batches
+        self.validation_due &= self.steps_done > 0
+        self._clock_zero = time.monotonic() - self._elapsed_s
+        with self._running():
+            while self._spent() < 1:
+                epoch, cursor, steps_before = self.epoch, self._cursor, self.steps_done
+                yield epoch
+                if self.steps_done == steps_before and cursor == 0:
+                    raise RuntimeError("an epoch made no update; it needs batches, then backward(loss) and step()")
+                if self.epoch == epoch and self._spent() < 1:  # the script left its batches, or passed over the last
+                    self._move_to(epoch + 1, 0)
+        if self._skips == self.steps_done:
+            raise SystemExit("error: the run made no good update; check the warnings, the data and the learning rate")
+        if self.validation_due or self._best == math.inf:
+            self.say(f"warning: the last step has no finite {self._monitor} from a validation, so it is not best.pt")
 
-    def autocast(self) -> contextlib.AbstractContextManager[None]:
-        """Runs the forward pass in the chosen precision. The model's recurrent layers stay in float32."""
-        return autocast(self.model, self.device, self._plan.dtype)
+    def batches(self, source: Any) -> Iterator[Any]:
+        """This rank's share of what is left of the epoch, on the device. All but a loader are shuffled."""
+        epoch = self.epoch
+        for index, batch, is_last in self._shuffled(source) if _is_indexed(source) else self._loaded(source):
+            if index % self._accumulate == 0:
+                self._update_began = time.monotonic()
+                self._buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
+            self._closes_update = is_last or (index + 1) % self._accumulate == 0
+            self._after_batch = (epoch + 1, 0) if is_last else (epoch, (index + 1) * self.world)
+            self._waiting, self._is_finite = list(self._optimizers), True
+            steps_before = self.steps_done
+            self._reseed(TRAINING, epoch, index * self.world + self.rank)
+            yield _moved(batch, self.device)
+
+            # The loop's body has ended, so all that the script did after `step` is in a save made here.
+            self._after_batch = None
+            if self.steps_done > steps_before:
+                if _is_turn(self.steps_done, self._log_every):
+                    self._write_training_log()
+                if _is_turn(self.steps_done, self._save_every):
+                    with self._may_fail():
+                        self._save()
+            elif self._closes_update and self.world > 1:
+                raise RuntimeError("under torchrun each batch needs a step(); to pass over one, multiply its loss by 0")
+            if self._closes_update and self._signal_agreed:
+                self._stop()
+            if self._spent() >= 1:
+                return
+
+    @contextlib.contextmanager
+    def autocast(self) -> Iterator[None]:
+        """Runs the forward pass in the chosen precision, but recurrent layers in float32.
+
+        cuDNN would run those in fp16 even under bf16, with no loss scale. oneDNN's raise on most CPUs.
+        """
+        is_mixed = self._dtype != torch.float32
+        recurrent = [layer for layer in self.model.modules() if isinstance(layer, nn.RNNBase)] if is_mixed else []
+        for layer in recurrent:  # an attribute hides the class's method until it is deleted
+            layer.forward = functools.partial(self._in_float32, layer.forward)
+        try:
+            with torch.autocast(self.device.type, self._dtype) if is_mixed else contextlib.nullcontext():
+                yield
+        finally:
+            for layer in recurrent:
+                del layer.forward
 
     def backward(self, loss: Tensor, *, optimizer: Optimizer | None = None) -> None:
         """Add the gradients of `loss`; with `optimizer`, only those of its parameters."""
-        self._updater.backward(loss, optimizer)
+        one = 0 * loss.detach() + 1  # NaN unless the loss is finite, so that the gradients tell every rank
+        inputs = [weight for weight in _weights(optimizer) if weight.requires_grad] if optimizer else None
+        self._scaler.scale(loss * one / self._accumulate).backward(inputs=inputs)
 
     def step(self, *, optimizer: Optimizer | None = None) -> None:
         """Update once `accumulate` batches are in. One that is skipped as not finite still counts against the budget.
@@ -212,315 +248,598 @@ class Trainer:
         With `optimizer`, only that one updates, so that the next loss sees its new weights. A bare `step()` then
         updates the others. The budget counts one step, when all have had their turn.
         """
-        loop = self._loop
-        if loop.place is None:
+        if self._after_batch is None:
             raise RuntimeError("step() needs a batch: call it inside `for batch in trainer.batches(loader)`")
-        if not loop.closed:
-            self.validation_due = False
-        loop.asked = True
-        if loop.place.closes_update:
-            self._update(self._updater.pending if optimizer is None else [optimizer], loop.place)
-        elif optimizer is None:
-            loop.busy_s += time.monotonic() - loop.batch_began
+        if not self._closes_update:
+            return
+        self._unsaved = False  # an error from here on leaves the weights half updated
+        for each in [optimizer] if optimizer else self._waiting:
+            self._update(each)
+        self._waiting = [each for each in self._waiting if optimizer and each is not optimizer]
+        if not self._waiting:
+            self._close_update(*self._after_batch)
 
     def log(self, **values: Tensor | float) -> None:
         """Record scalars or vectors. Their means are written every `log_every` updates."""
-        self._logs.add(**values)
+        copies = {name: torch.as_tensor(value).detach().clone() for name, value in values.items()}
+        self._logged.append((1, copies))
 
-    def held_out(self, source: BatchSource | Iterable[Any]) -> Iterator[Any]:
+    def held_out(self, source: Any) -> Iterator[Any]:
         """This rank's share of the validation batches, the same each time, in evaluation mode with no gradients."""
-        is_sanity_check = not (self.steps_done or self._plan.validate_only)
-        began = time.monotonic()
-        self._ranks.share(self.model.buffers())  # batch statistics differ between ranks; score those that get saved
-        self._loop.validation_began = began
-        self._loop.validating = not self._updater.is_open()
+        at_most = None if self.steps_done or self._validate_only else SANITY_BATCHES
+        if _is_indexed(source):
+            indices = range(len(source))[self.rank : at_most : self.world]
+            batches = (_make(source, (index, 0, 1.0, (0, VALIDATING, 0, index))) for index in indices)
+        else:
+            first, stride = (0, 1) if _is_sharded(source) else (self.rank, self.world)
+            batches = itertools.islice(self._read(source, epoch=0), first, at_most, stride)  # type: ignore[assignment]
+
+        self._share(self.model.buffers())  # batch statistics differ between ranks; score those that get saved
+        modes = {module: module.training for module in self.model.modules()}
+        self.model.eval()
         try:
-            with evaluating(self.model), without_ddp_messages(self.model), torch.no_grad():
-                for batch in self._feeder.validation(source, SANITY_BATCHES if is_sanity_check else None):
-                    if self._stop.number:
-                        self._save_if_validating()
-                        break
-                    yield batch
-        finally:  # after the script's own `break` too, or the other ranks would wait here
-            self._stop.agreed = any(self.gather([self._stop.number]))
-        if self._stop.agreed:
-            self._save_and_exit()
-        if is_sanity_check:  # as if it had been whole
-            whole = max(length_of(source) / SANITY_BATCHES, 1)
-            self._loop.validation_began -= (time.monotonic() - began) * (whole - 1)
+            with torch.no_grad():
+                for index, batch in enumerate(batches):
+                    if self._signal:  # torchrun kills 30 s after its SIGTERM, so the save cannot wait
+                        self._save() if self.world > 1 else self._stop()
+                    self._reseed(VALIDATING, 0, index * self.world + self.rank)
+                    yield _moved(batch, self.device)
+        finally:
+            for module, training in modes.items():  # parents come first, so a frozen part stays frozen
+                module.train(training)
 
     def gather(self, items: Iterable[Any]) -> list[Any]:
         """The items of all ranks, on all ranks."""
-        return self._ranks.gather(items)
+        return _gather(items)
 
-    def mean(self, rows: Iterable[tuple[float | Tensor, Mapping[str, Any]]]) -> dict[str, Any]:
+    def mean(self, rows: Iterable[tuple[Any, Mapping[str, Any]]]) -> dict[str, Any]:
         """Average (sample count, scores) rows over all ranks, weighted by count."""
-        own = [(float(n), {name: torch.as_tensor(value).tolist() for name, value in row.items()}) for n, row in rows]
-        return weighted_means(self.gather(own))
+        counts, values = defaultdict(list), defaultdict(list)
+        for count, scores in _gather(_as_json(list(rows))):
+            for name, value in scores.items():
+                counts[name].append(count)
+                values[name].append(value)
+        return {name: np.average(values[name], axis=0, weights=counts[name]).tolist() for name in values}
 
     def checkpoint(self, scores: Mapping[str, Any]) -> None:
         """Log a validation's scores, and save; to `best.pt` too if the monitored one is the best so far."""
-        self._loop.validating = False
-        scores = {name: as_numbers(value) for name, value in scores.items()}
-        score = self._best.monitored(scores)
+        scores = _as_json(scores)
+        score = scores.get(self._monitor)
+        if not isinstance(score, int | float):
+            raise CheckpointError(f"cannot monitor {self._monitor!r}; the validation's scores are {list(scores)}")
         self.validation_due = False
-        self._loop.validation_owed = False
-        if self._plan.validate_only:
-            if self.rank == 0:
-                print(json.dumps(finite(scores)))
-            return
+        if self._validate_only and self.rank == 0:
+            print(_json_line(scores))
         self._write_training_log()
         self._write_log("valid", scores)
         if self.steps_done:
-            for rate in self._updater.rates:
-                rate.after("validation", score)
-            self._best.validated = True
-            self._save(scores, must=self._budget.finished)
-        if self._loop.validation_began:
-            self._budget.validation_s = time.monotonic() - self._loop.validation_began
+            self._step_schedulers("validation", score)
+            self._unsaved = True
+            with self._may_fail():
+                self._save(scores, is_best=self._sign * score < self._best)
+                self._best = min(self._best, self._sign * score)
 
     @contextlib.contextmanager
     def samples(self) -> Iterator[Path]:
         """The folder for things to hear and see, on the rank that `is_writer`. A full disk is only a warning."""
-        with may_fail(self.out / "samples"):
+        with self._may_fail():
             yield self.out / "samples"
 
     def say(self, message: str) -> None:
         """Print a line to standard error, once for all ranks."""
         if self.rank == 0:
-            say(message)
+            print(message, file=sys.stderr)
 
-    def close(self) -> None:
-        """Release the folder and the workers, without saving. The end of `epochs` does this."""
-        self._feeder.workers.close()
-        self._logs.close()
-        if self._folder:
-            self._folder.release()
+    # One update.
 
-    # Epochs, batches and updates.
+    def _in_float32(self, forward: Callable[..., Any], *inputs: Any, **keywords: Any) -> Any:
+        with torch.autocast(self.device.type, enabled=False):
+            return forward(*_moved(inputs, torch.float32), **_moved(keywords, torch.float32))
 
-    def _epochs(self) -> Iterator[int]:
+    def _update(self, optimizer: Optimizer) -> None:
+        """Average over ranks, unscale, check, clip and step."""
+        number = self._optimizers.index(optimizer)
+        weights = _weights(optimizer)
+        if self.world > 1:
+            _average_gradients(weights)
+        self._scaler.unscale_(optimizer)
+        gradients = [weight.grad.to_dense() for weight in weights if weight.grad is not None]
+        norm = nn.utils.get_total_norm(gradients)
+        if not norm.isfinite():  # the update's one wait for the device
+            self._is_finite = False
+            return
+        if self._clip_norm:
+            nn.utils.clip_grads_with_norm_(weights, self._clip_norm, norm)
+        if self._clip_value:
+            nn.utils.clip_grad_value_(weights, self._clip_value)
+
+        # A function's multiplier holds for this step alone, so the groups keep the peak rate.
+        schedule = self._schedules[number]
+        multiplier = schedule(self.steps_done, self._spent()) if callable(schedule) else 1
+        peaks = [(group, group["lr"]) for group in optimizer.param_groups]
+        for group, peak in peaks:
+            group["lr"] = peak * multiplier
+        suffix = f"_{number + 1}" if number else ""
+        self.log(**{f"grad_norm{suffix}": norm, f"lr{suffix}": optimizer.param_groups[0]["lr"]})
         try:
-            while not self._budget.finished:
-                epoch, steps_before = self.epoch, self.steps_done
-                yield epoch
-                self._after_epoch(epoch, steps_before)
-        except GeneratorExit:  # `break`, or an error in the loop's body
-            if not (self._updater.torn or self._stop.urgent):
-                self._leave_update()
-                if self._loop.unsaved and self._folder and self._folder.in_loop:
-                    self._save()
-            raise
-        if self._loop.unsaved:
-            self._save(must=True)
-        if not self._plan.validate_only:
-            self._check_the_outcome()
+            optimizer.step()
+        finally:
+            for group, peak in peaks:
+                group["lr"] = peak
+        optimizer.zero_grad()
 
-    def _after_epoch(self, epoch: int, steps_before: int) -> None:
-        self._leave_update()
-        if self._stop.agreed:
-            self._save_and_exit()
-        if self.epoch == epoch and not self._budget.finished:  # the script left its batches early
-            self._loop.idle_batches += 1
-            self._advance(ends_epoch=True, stepped=False, unseen=True)
-            self.validation_due = self._loop.validation_owed
-        if self.steps_done == steps_before and self._loop.idle_batches >= MAX_IDLE_BATCHES:
-            raise RuntimeError("a whole epoch made no update; call trainer.backward(loss) and then trainer.step()")
+    def _close_update(self, epoch: int, cursor: int) -> None:
+        """Every optimiser has had its turn. `epoch` and `cursor` are where the run then stands."""
+        self.steps_done += 1
+        self._skips = 0 if self._is_finite else self._skips + 1
+        if self._skips:
+            gradients = {name: weight.grad for name, weight in self.model.named_parameters()}
+            bad = [name for name, grad in gradients.items() if grad is not None and not grad.sum().isfinite()]
+            self.say(f"warning: step {self.steps_done} skipped: non-finite gradients in {_briefly(bad)}")
+        else:
+            self._buffers = []
+        if self._skips >= MAX_SKIPS:
+            raise SystemExit(f"error: {MAX_SKIPS} non-finite updates in a row; lower the learning rate or use fp32")
+        self._undo_forward_passes()
+        self._scaler.update()
+        self._step_schedulers("step")
+        self._waiting, self._is_finite = list(self._optimizers), True
+        self.log(step_seconds=time.monotonic() - self._update_began)
 
-    def _leave_update(self) -> None:
-        self._updater.abandon()
-        self._loop.place = None
-        self._loop.validating = False
+        # All ranks decide on the same facts: the latest clock, and any rank's signal.
+        clocks, signals = zip(*_gather([(time.monotonic() - self._clock_zero, self._signal)]), strict=True)
+        self._elapsed_s, self._signal_agreed = max(clocks), max(signals)
+        self.validation_due = _is_turn(self.steps_done, self._validate_every) or self.validation_due
+        self._move_to(epoch, cursor)
 
-    def _after_batch(self, place: Place) -> None:
-        """The loop's body has ended, so whatever the script does after `step` is in a save made here."""
-        loop = self._loop
-        loop.validating = False
-        if place.closes_update:
-            if not loop.closed:  # this rank passed over the batch, but the others wait for its message
-                self._update(self._updater.pending, place, unseen=True)
-            if loop.counted:
-                self._updater.drop_gradients()
-                if self.steps_done % self._plan.log_every == 0:
-                    self._write_training_log()
-                if loop.unsaved and self._plan.save_every and self.steps_done % self._plan.save_every == 0:
-                    self._save()
-            if self._stop.agreed:
-                self._save_and_exit()
-        loop.place = None
+    def _undo_forward_passes(self) -> None:
+        """Drop the gradients; and if no good update followed them, what they did to batch statistics and codebooks."""
+        for buffer, before in self._buffers:
+            buffer.detach().copy_(before)
+        self._buffers = []
+        for holder in (self.model, *self._optimizers):
+            holder.zero_grad()
 
-    def _update(self, optimizers: Sequence[Optimizer], place: Place, unseen: bool = False) -> None:
-        """`unseen` is for an update that the script did not ask for, and so cannot follow with a validation."""
-        loop, budget = self._loop, self._budget
-        news = News(
-            asked=float(loop.asked),
-            watching=float(not unseen),
-            signalled=float(self._stop.number > 0),
-            elapsed_s=budget.now_s() if self.rank == 0 else 0.0,
-            validation_s=budget.validation_s if self.rank == 0 else 0.0,
+    def _step_schedulers(self, event: str, *score: float) -> None:
+        """`event` is "step", "epoch" or "validation", which has a score for ReduceLROnPlateau."""
+        for scheduler in self._schedulers:
+            if scheduler.optimizer not in self._optimizers or self._counts[scheduler] != _count(scheduler):
+                raise ValueError(f"the scheduler is stepped twice, or is another optimiser's; {HAND_IT_OVER}")
+            if event == ("validation" if isinstance(scheduler, ReduceLROnPlateau) else self._schedule_unit):
+                scheduler.step(*score)
+                self._counts[scheduler] = _count(scheduler)
+
+    def _move_to(self, epoch: int, cursor: int) -> None:
+        if epoch > self.epoch:
+            self._step_schedulers("epoch")
+            self.validation_due |= not self._validate_every
+        self.epoch, self._cursor = epoch, cursor
+        self.progress = max(self.progress, self._spent())
+        self.validation_due |= self._spent() >= 1
+        self._unsaved = True
+
+    def _spent(self, more_steps: int = 0, more_batches: int = 0) -> float:
+        """The share of the budget that is spent, by the limit that is nearest."""
+        cursor = self._cursor + more_batches
+        share_of_epoch = cursor / max(self._epoch_length, cursor + 1) if self._epoch_length else 0
+        done = (self.steps_done + more_steps, self.epoch + share_of_epoch, self._elapsed_s / 60)
+        shares = [amount / limit for amount, limit in zip(done, self._limits, strict=True) if limit]
+        return min(max(shares, default=1.0), 1.0)
+
+    # The batches. Each of these two gives (index on this rank, batch, whether it is the epoch's last).
+
+    def _shuffled(self, source: Any) -> Iterator[tuple[int, Any, bool]]:
+        """Batches that are too few for every rank to have one sit the epoch out."""
+        epoch = self.epoch
+        order = np.random.default_rng([self._seed, epoch]).permutation(len(source))
+        count = len(order) and max(len(order) // self.world, 1)
+        self._epoch_length = count * self.world
+        indices = range(self._cursor // self.world, count)
+
+        def key(index: int) -> tuple[Any, ...]:  # workers run ahead, so progress is that of the batch's own update
+            updates_ahead = index // self._accumulate - self._cursor // self.world // self._accumulate
+            progress = self._spent(updates_ahead, index * self.world - self._cursor)
+            position = index * self.world + self.rank
+            seed = (self._seed, MAKING, epoch, position)
+            return int(order[position % len(order)]), epoch, max(progress, self.progress), seed
+
+        # The keys go through a DataLoader, whose `collate_fn` makes the batch, here or in a worker.
+        loader: DataLoader[Any] = DataLoader(
+            _Keys(),
+            batch_size=None,
+            sampler=map(key, indices),
+            collate_fn=functools.partial(_make, source),
+            num_workers=self._workers,
+            worker_init_fn=_leave_process_group,
         )
-        news = self._updater.apply(optimizers, news, self.steps_done, budget.spent)
-        if self._updater.pending:
-            return
-        self._updater.end(self.steps_done, asked=news.asked > 0)
-        if loop.closed:  # a second update on one batch is no second step
-            return
-        loop.closed = True
-        loop.counted = news.asked > 0
-        budget.elapsed_s = news.elapsed_s
-        budget.validation_s = news.validation_s
-        self._stop.agreed = news.signalled > 0
-        if loop.counted:
-            self.log(step_seconds=loop.busy_s + time.monotonic() - loop.batch_began)  # without the wait for batches
-        unseen = news.watching < self.world or self._stop.agreed  # a validation is for all ranks or none
-        self._feeder.advance()
-        self._advance(ends_epoch=place.in_last_update, stepped=loop.counted, unseen=unseen)
+        for index, batch in zip(indices, loader, strict=True):
+            yield index, batch, index + 1 == count
 
-    def _advance(self, ends_epoch: bool, stepped: bool, unseen: bool) -> None:
-        loop = self._loop
-        if stepped:
-            self.steps_done += 1
-            loop.idle_batches = 0
-            if self.steps_done == 1:  # what cannot be saved should show now, not hours later
-                checkpoint.plain(self.extra, "extra")
-        if ends_epoch:
-            self.epoch += 1
-            self._feeder.cursor = 0
-            for rate in self._updater.rates:
-                rate.after("epoch")
-        self._budget.advance(self.steps_done, self.epoch + self._feeder.share_of_epoch())
-        self.progress = max(self.progress, self._budget.spent)
-        self._logs.show_progress(self._budget.spent)
-        loop.unsaved = self.steps_done > 0
+    def _loaded(self, loader: Iterable[Any]) -> Iterator[tuple[int, Any, bool]]:
+        """A resumed epoch is read from its start, and what is done already is dropped."""
+        sharers = 1 if _is_sharded(loader) else self.world
+        self._epoch_length = operator.length_hint(loader) // sharers * self.world
+        first = self._cursor // self.world
+        rounds = zip(*[self._read(loader, self.epoch)] * sharers, strict=False)  # a batch for each rank that shares it
+        with_next = itertools.pairwise(itertools.chain(rounds, [()]))  # only the next can tell that the epoch ends
+        for index, (batches, following) in itertools.islice(enumerate(with_next), first, None):
+            yield index, batches[self.rank % sharers], not following
 
-        every = self._plan.validate_every
-        interval_ended = (stepped and self.steps_done % every == 0) if every else ends_epoch
-        due = interval_ended or self._budget.finished or loop.validation_owed
-        loop.validation_owed = due and unseen
-        self.validation_due = due and not unseen
+    def _read(self, loader: Any, epoch: int) -> Iterator[Any]:
+        """A loader's batches, with its shuffling and its random transforms seeded."""
+        for part in _parts(loader):
+            if hasattr(part, "set_epoch"):
+                part.set_epoch(epoch)
+        stream = self.rank if _is_sharded(loader) else 0  # ranks that share a loader must see one order
+        self._reseed(LOADING, epoch, 0, stream)
+        for index, batch in enumerate(loader, 1):
+            yield batch
+            self._reseed(LOADING, epoch, index, stream)
 
-    def _progress_after(self, more_steps: int, epochs: float) -> float:
-        return max(self.progress, self._budget.share(self.steps_done + more_steps, epochs))
+    def _reseed(self, *key: int) -> None:
+        seed = np.random.SeedSequence([self._seed, *key]).generate_state(1).item()
+        for reseed in (torch.manual_seed, np.random.seed, random.seed):
+            reseed(seed)
 
-    def _check_the_outcome(self) -> None:
-        if not self._updater.good_updates:
-            raise SystemExit("error: the run made no good update; check the warnings, the data and the learning rate")
-        if self._best.validated and not self._ranks.from_first((self.out / "best.pt").exists):
-            raise SystemExit(
-                f"error: {self.out}: no best.pt was saved, since {self._best.name} was never finite; "
-                "check the validation data, or monitor another score"
-            )
-        if self._loop.validation_owed:
-            self.say("warning: the last batch made no step, so a validation is still due; run it after the loop")
+    def _share(self, tensors: Iterable[Tensor]) -> None:
+        """Give every rank the values that rank 0 has."""
+        for tensor in tensors if self.world > 1 else ():
+            dist.broadcast(tensor.detach(), 0)
 
-    # Logs and checkpoints.
+    # The run folder. Rank 0 alone touches it, so the ranks need no shared file system.
 
-    def _write_training_log(self) -> None:
-        means = self.mean([(1, self._logs.take_means())])
-        if means:
-            self._write_log("train", means)
-
-    def _write_log(self, split: str, values: Mapping[str, Any]) -> None:
-        where = dict(split=split, step=self.steps_done, epoch=self.epoch, seconds=round(self._budget.elapsed_s, 1))
-        self._logs.write(where, values, self._budget.left_s())
-
-    def _save_if_validating(self) -> None:
-        """torchrun kills 30 s after its SIGTERM, which may be less than one validation batch. So this runs at once."""
-        if self._loop.validating and self._loop.unsaved:
-            self._save(must=True)
-
-    def _save_and_exit(self) -> None:
-        self._leave_update()
-        if self._loop.unsaved:
-            self._save(must=True)
-        self.say(f"stopped and saved at step {self.steps_done}; the same command resumes")
-        raise SystemExit(self._stop.exit_code())
-
-    def _save(self, scores: dict[str, Any] | None = None, must: bool = False) -> None:
-        """Unless it `must` succeed, a failure to write is only a warning."""
-        self._loop.unsaved = False  # first, so that a signal starts no second save inside this one
-        if not self._folder:
-            return
-        with unwrapped(self.model) as model:
-            weights = model.state_dict()
-        position = dict(
-            epoch=self.epoch,
-            cursor=self._feeder.cursor,
-            epoch_length=self._feeder.epoch_length,
-            progress=self.progress,
-            validation_due=self.validation_due or self._loop.validation_owed,
-        )
-        state = dict(
-            format=checkpoint.FORMAT,
-            **self._header,
-            step=self.steps_done,
-            model=weights,
-            extra=self.extra,
-            scores=scores or {},
-            optimizer=self._updater.optimizers[0].state_dict(),
-            trainer=position | self._budget.state() | self._updater.state(),
-        )
-        data = checkpoint.to_bytes(state)
-        written = False
-        with contextlib.nullcontext() if must else may_fail(f"the checkpoint of step {self.steps_done}"):
-            # The best goes first: a run killed in between repeats this validation and writes the same file.
-            if scores and self._updater.good_updates and self._best.is_beaten_by(scores):
-                self._folder.save_best(data)
-                self._best.record(scores)
-            self._folder.save_last(data, self.steps_done)
-            written = True
-        self._loop.unsaved = not written
-
-    def _open(
-        self, keep: int, resume: str | Path | None, init: Mapping[str, Any] | None, notes: Mapping[str, Any]
-    ) -> None:
-        """Rank 0 alone touches the folder and tells the others, so the ranks need no shared file system."""
-        state, best_scores = self._ranks.from_first(lambda: self._find(keep, resume, has_init=bool(init)))
-        self._best.record(best_scores)
+    def _start(self, init: Mapping[str, Any] | None) -> None:
+        """Resume, or else load `init`."""
+        state, _ = on_first_rank(find_run, self.out, self._resume, self._header["task"])
         if state:
-            with checkpoint.opening(resume or self.out):
-                self._restore(state, resume or self.out)
-            if self._budget.finished and not (state["scores"] and best_scores):  # the last validation is missing
-                self.validation_due = True
-            if init:
-                self.say(f"warning: init is not used, since {resume or self.out} holds a run")
+            with checkpoint.opening(self._resume or self.out):
+                self._restore(state)
         elif init:
             fresh = checkpoint.transfer(self.model, init, self._header["rows"])
             self.say(f"loaded the starting weights; left fresh: {_briefly(fresh)}")
-        self._ranks.share([*self.model.parameters(), *self.model.buffers(), *self._updater.outside()])
-        if self._plan.validate_only:
-            self.validation_due = True
-            self._budget.finished = True
-        if self._folder:
-            self._folder.write_config(self._header | dict(notes))
-            self._folder.rewind(self.steps_done)
-            self._logs.rewind(self.steps_done)
+        elif self._validate_only:
+            raise CheckpointError(f"{self.out}: has no last.pt to score; give the folder of a run")
+        self._share([*self.model.parameters(), *self.model.buffers(), *self._outside])
+        self._counts = {scheduler: _count(scheduler) for scheduler in self._schedulers}
 
-    def _find(self, keep: int, resume: str | Path | None, has_init: bool) -> tuple[Any, dict[str, Any]]:
-        """The checkpoint to go on from, if any, and the scores of `best.pt`."""
-        task, config = self._header["task"], self._header["config"]
-        if self._plan.validate_only:
-            return folders.find_to_score(self.out, resume, task, config, has_init), {}
-        self._folder = folders.RunFolder(self.out, keep, protected=resume)
-        state = folders.find_to_resume(self.out, resume, task, dict(config, optimizer=self._updater.name()))
-        return state, self._folder.best_scores()
-
-    def _restore(self, state: dict[str, Any], where: str | Path) -> None:
+    def _restore(self, state: dict[str, Any]) -> None:
         saved = state["trainer"]
-        checkpoint.load_weights(self.model, state["model"], where)
-        self._updater.restore_outside(saved)
-        self.steps_done = state["step"]
-        self.extra = state["extra"]
-        self.epoch = saved["epoch"]
-        self.validation_due = saved["validation_due"]
-        self._feeder.cursor = saved["cursor"]
-        self._feeder.epoch_length = saved["epoch_length"]
-        self._budget.restore(saved, self.steps_done, self.epoch + self._feeder.share_of_epoch())
-        self.progress = max(saved["progress"], self._budget.spent)
-        if not self._plan.validate_only:
-            self._updater.restore(state, where)
-            news = "finished; a larger budget continues" if self._budget.finished else "resuming"
-            self.say(f"step {self.steps_done}: {news}")
+        was = state["config"] | {"optimizer": saved["optimizer"]}
+        if self._validate_only:  # other data may be scored
+            was = {key: value for key, value in was.items() if key not in ("data", "optimizer")}
+        changes = differences(was, self._header["config"] | {"optimizer": self._optimizer_name()})
+
+        # The optimisers' moments always come back. Their rates come back too, unless new ones were given.
+        optimizers = [state["optimizer"], *saved["more_optimizers"]]
+        new_settings = differences(saved["settings"], self._settings, "the optimiser's group ")
+        if saved["schedulers"]:  # whose state would bring back the old rate
+            changes += new_settings
+        if not self._schedulers and "initial_lr" in state["optimizer"]["param_groups"][0]:
+            changes.append(f"its scheduler would start again; {HAND_IT_OVER}")
+        if changes:
+            raise cannot_resume(self._resume or self.out, changes)
+        for optimizer, old in zip(self._optimizers, optimizers, strict=True) if not self._validate_only else ():
+            groups = optimizer.state_dict()["param_groups"]
+            optimizer.load_state_dict(old)  # which refuses other groups of parameters
+            if new_settings:
+                optimizer.load_state_dict(old | {"param_groups": groups})
+        for scheduler, old in itertools.zip_longest(self._schedulers, saved["schedulers"]):
+            count = state["step"] if self._schedule_unit == "step" else saved["epoch"]
+            scheduler.load_state_dict(old) if old else setattr(scheduler, "last_epoch", count)
+        if saved["scaler"]:
+            self._scaler.load_state_dict(saved["scaler"])
+
+        self.model.load_state_dict(state["model"])
+        for weight, values in zip(self._outside, saved["outside"], strict=False):
+            weight.detach().copy_(values)
+        self.steps_done, self.extra = state["step"], state["extra"]
+        self.epoch, self._cursor, self._epoch_length = saved["epoch"], saved["cursor"], saved["epoch_length"]
+        self._elapsed_s = saved["elapsed_s"]
+        self.progress = max(saved["progress"], self._spent())
+        is_finished = self._spent() >= 1
+        self.validation_due = saved["validation_due"] or self._validate_only or (is_finished and not state["scores"])
+        self.say(f"step {self.steps_done}: {'finished; a larger budget continues' if is_finished else 'resuming'}")
+
+    def _take_folder(self, notes: Mapping[str, Any], tensorboard: bool) -> None:
+        """Write config.json, and set aside what came after the step that the run goes on from."""
+        (self.out / "samples").mkdir(parents=True, exist_ok=True)
+        with contextlib.closing(checkpoint.lock(self.out / ".lock")):
+            if (self.out / "best.pt").exists():
+                self._best = self._sign * checkpoint.load(self.out / "best.pt")["scores"].get(self._monitor, math.nan)
+            self._record = json.dumps(self._header | {"started": time.time(), **notes}, indent=1, default=str)
+            log = [_json_line(row) + "\n" for row in read_log(self.out) if row["step"] <= self.steps_done > 0]
+            for name, text in (("config.json", self._record), ("log.jsonl", "".join(log))):
+                with checkpoint.replacing(self.out / name) as temporary:
+                    temporary.write_text(text)
+            for path in self.out.glob(NUMBERED):
+                if path.name > self._numbered_name():
+                    os.renames(path, self.out / "superseded" / path.name)
+        if tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._board = SummaryWriter(self.out / "tensorboard", purge_step=self.steps_done + 1)
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        """Round the loop: hold the folder, turn Ctrl-C and SIGTERM into a request to stop, and save at the end."""
+
+        def ask_to_stop(number: int, frame: object) -> None:
+            if self._signal == number == signal.SIGINT and self.world == 1:  # torchrun repeats the terminal's Ctrl-C
+                raise KeyboardInterrupt
+            self._signal = number
+
+        self._signal = self._signal_agreed = 0
+        with contextlib.ExitStack() as on_exit:
+            if self.is_writer:
+                on_exit.callback(checkpoint.lock(self.out / ".lock").close)
+                self._check_owner()
+            if threading.current_thread() is threading.main_thread():
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    on_exit.callback(signal.signal, number, signal.signal(number, ask_to_stop))
+            try:
+                yield
+            finally:
+                self._undo_forward_passes()
+                self._save()
+
+    def _check_owner(self) -> None:
+        if (self.out / "config.json").read_text() != self._record:
+            raise CheckpointError(f"{self.out}: a newer run has taken over this folder; use that one")
+
+    def _stop(self) -> None:
+        self._save()
+        self.say(f"stopped and saved at step {self.steps_done}; the same command resumes")
+        raise SystemExit(128 + (self._signal or signal.SIGTERM))
+
+    def _save(self, scores: Mapping[str, Any] | None = None, is_best: bool = False) -> None:
+        """Write last.pt and step-N.pt, and delete the numbered ones that are then too old to keep."""
+        if not (self.is_writer and self._unsaved):
+            return
+        self._check_owner()
+        first, *more = (optimizer.state_dict() for optimizer in self._optimizers)
+        trainer = dict(
+            optimizer=self._optimizer_name(),
+            more_optimizers=more,
+            settings=self._settings,
+            schedulers=[scheduler.state_dict() for scheduler in self._schedulers],
+            scaler=self._scaler.state_dict(),
+            outside=self._outside,
+            epoch=self.epoch,
+            cursor=self._cursor,
+            epoch_length=self._epoch_length,
+            elapsed_s=self._elapsed_s,
+            progress=self.progress,
+            validation_due=self.validation_due,
+        )
+        state = self._header | dict(
+            format=checkpoint.FORMAT,
+            step=self.steps_done,
+            model=self.model.state_dict(),
+            extra=self.extra,
+            scores=scores or {},
+            optimizer=first,
+            trainer=trainer,
+        )
+        # The best goes first: a run killed in between repeats this validation and writes the same file.
+        for name, is_wanted in (("best.pt", is_best), ("last.pt", True), (self._numbered_name(), self._keep)):
+            if is_wanted:
+                checkpoint.save(state, self.out / name)
+        self._unsaved = False
+        for path in sorted(self.out.glob(NUMBERED), reverse=True)[self._keep :]:
+            if not (self._resume and path.resolve() == Path(self._resume).resolve()):
+                path.unlink()
+
+    def _numbered_name(self) -> str:
+        return f"step-{self.steps_done:08d}.pt"
+
+    def _optimizer_name(self) -> str:
+        return " + ".join(type(optimizer).__name__ for optimizer in self._optimizers)
+
+    def _write_training_log(self) -> None:
+        if means := self.mean(self._logged):
+            self._write_log("train", means)
+        self._logged.clear()
+
+    def _write_log(self, split: str, values: Mapping[str, Any]) -> None:
+        if not self.is_writer:
+            return
+        where = dict(split=split, step=self.steps_done, epoch=self.epoch, seconds=round(self._elapsed_s, 1))
+        with self._may_fail(), (self.out / "log.jsonl").open("a") as file:
+            print(_json_line({**where, **values, **where}), file=file)  # no value may replace those four
+        for name, value in values.items() if self._board else ():
+            for index, number in np.ndenumerate(value):  # a vector gets a curve for each element
+                self._board.add_scalar("/".join([split, name, *map(str, index)]), number, self.steps_done)
+            self._board.flush()
+        numbers = [f"{name} {value:.4g}" for name, value in values.items() if isinstance(value, int | float)]
+        self.say("  ".join([f"{split} step {self.steps_done}", f"{self._spent():.0%}", *numbers]))
+
+    @contextlib.contextmanager
+    def _may_fail(self) -> Iterator[None]:
+        """A full disk must not end a run, as long as its last save succeeds."""
+        try:
+            yield
+        except OSError as error:
+            self.say(f"warning: {error}; training goes on")
+
+
+# Run folders.
+
+
+def find_run(out: Path, resume: str | Path | None, task: str) -> tuple[dict[str, Any] | None, dict[str, Any]]:
+    """The checkpoint that a run in `out` goes on from, if any, and the folder's config.json.
+
+    A run replaces files by name, so a folder in which those are not a run's is refused.
+    """
+    record = {}
+    with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
+        record = dict(json.loads((out / "config.json").read_bytes()))
+    has_last = (out / "last.pt").exists()
+    if not record.keys() >= {"task", "config", "rows"}:
+        for path in itertools.chain(*map(out.glob, RUN_FILES[:1] if has_last else RUN_FILES)):
+            raise CheckpointError(f"{path}: no run wrote it, and one would replace it; move it, or choose another folder")
+    if resume and has_last and Path(resume).resolve().parent != out.resolve():
+        raise CheckpointError(f"{out}: holds a run already; leave out --resume to go on with it, or choose another")
+    if not (resume or has_last):
+        for path in itertools.chain(out.glob(NUMBERED), out.glob("best.pt")):
+            raise CheckpointError(f"{out}: has no last.pt; go on with --resume {path}, or choose another folder")
+        return None, {}
+    state = checkpoint.load(resume or out / "last.pt", task)
+    if "trainer" not in state:
+        raise CheckpointError(f"{resume or out}: holds weights but no training state; use --init, and another --out")
+    return state, record
+
+
+def read_log(folder: Path) -> list[dict[str, Any]]:
+    """The rows of a run's log, less any line that a kill or a full disk cut short."""
+    rows = []
+    for path in folder.glob("log.jsonl"):
+        for line in path.read_bytes().splitlines():
+            with contextlib.suppress(ValueError):
+                rows.append(json.loads(line))
+    return rows
+
+
+def differences(old: Any, new: Any, name: str = "") -> list[str]:
+    """What differs between two configs. A setting that the old one lacks is newer than it, and so no change."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return [line for key in old for line in differences(old[key], new.get(key), f"{name}{key}.")]
+    return [] if old == new else [f"{name[:-1]} was {old!r}, is now {new!r}"]
+
+
+def cannot_resume(where: str | Path, changes: Sequence[str]) -> CheckpointError:
+    remedy = "Undo the change, or train in another folder (--init starts from these weights)"
+    return CheckpointError(f"{where}: cannot resume, because {_briefly(changes)}. {remedy}")
+
+
+# The processes of one run, as torchrun starts them. With a single process, nothing here sends a message.
+
+
+def pick_device(name: str = "auto") -> torch.device:
+    """The device of this rank: "cuda" gives each rank on a machine a GPU of its own."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    return torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if name == "cuda" else name)
+
+
+def join_ranks(name: str) -> torch.device:
+    """Pick the device, and join the other processes, if there are any, until this one exits."""
+    device = pick_device(name)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # NCCL refuses two ranks on one GPU
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+        patience = datetime.timedelta(hours=24)  # a rank may wait while another machine decodes the corpus
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=patience)
+        atexit.register(dist.destroy_process_group)
+        atexit.register(time.sleep, 0.5)  # first, or torch 2.6 holds the lock that Gloo's threads need to end
+    return device
+
+
+def on_first_rank(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `function` on rank 0 alone, and give its result, or raise its error, on every rank."""
+    try:
+        own = [function(*arguments)] if _rank_and_world()[0] == 0 else []
+    except (CheckpointError, OSError) as error:
+        own = [error]
+    (result,) = _gather(own)
+    if isinstance(result, Exception):
+        raise result
+    return result
+
+
+def _rank_and_world() -> tuple[int, int]:
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+
+def _gather(items: Iterable[Any]) -> list[Any]:
+    everyone = [list(items)] * _rank_and_world()[1]
+    if len(everyone) > 1:
+        dist.all_gather_object(everyone, everyone[0])
+    return list(itertools.chain(*everyone))
+
+
+def _average_gradients(weights: list[Tensor]) -> None:
+    """Ranks may have run different branches. Each sends zeros where only others have a gradient."""
+    reached = set(_gather(index for index, weight in enumerate(weights) if weight.grad is not None))
+    weights = [weights[index] for index in sorted(reached)]
+    if not weights:
+        return
+    own = [torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense() for weight in weights]
+    message = torch.cat([gradient.flatten() for gradient in own]) / dist.get_world_size()
+    dist.all_reduce(message)
+    for weight, gradient, mean in zip(weights, own, message.split(list(map(torch.numel, own))), strict=True):
+        weight.grad = gradient.copy_(mean.view_as(gradient))
+
+
+# Batches.
+
+
+class _Keys(Dataset[Any]):
+    def __getitem__(self, key: Any) -> Any:
+        return key
+
+
+def _make(source: Any, key: tuple[Any, ...]) -> Any:
+    index, epoch, progress, seed = key
+    if hasattr(source, "batch"):
+        return source.batch(index, epoch, progress, np.random.default_rng(seed))
+    return source[index]
+
+
+def _leave_process_group(worker: int) -> None:
+    """Ctrl-C and torchrun signal the whole group, and a worker must live until the Trainer has saved."""
+    if sys.platform != "win32":
+        os.setpgrp()
+
+
+def _is_indexed(source: Any) -> bool:
+    """Whether any batch of `source` can be had by its number. If not, it is a loader, which is read in its order."""
+    if isinstance(source, Dataset) and not hasattr(source, "batch"):
+        raise TypeError("a Dataset's items are not batches; give DataLoader(dataset, batch_size=N)")
+    return hasattr(source, "batch") or hasattr(source, "__getitem__")
+
+
+def _parts(loader: Any) -> list[Any]:
+    parts = [getattr(loader, name, None) for name in ("batch_sampler", "sampler", "dataset")]
+    return [*parts, getattr(parts[0], "sampler", None)]
+
+
+def _is_sharded(loader: Any) -> bool:
+    return any(hasattr(part, "num_replicas") for part in _parts(loader))  # as a DistributedSampler has
+
+
+def _moved(batch: Any, target: torch.device | torch.dtype) -> Any:
+    """Call `to` on every tensor in a batch. Containers keep their type."""
+    if hasattr(batch, "to"):
+        return batch.to(target)
+    if isinstance(batch, tuple | list):
+        return getattr(batch, "_make", type(batch))(_moved(part, target) for part in batch)
+    if isinstance(batch, dict):
+        batch = copy.copy(batch)
+        batch.update({name: _moved(part, target) for name, part in batch.items()})
+    elif dataclasses.is_dataclass(batch):
+        batch = copy.copy(batch)
+        for field in dataclasses.fields(batch):  # this way serves a frozen one too
+            object.__setattr__(batch, field.name, _moved(getattr(batch, field.name), target))
+    return batch
+
+
+# Small things.
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, Sequence) else [value]
+
+
+def _weights(optimizer: Optimizer) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def _count(scheduler: Any) -> int | None:
+    return getattr(scheduler, "last_epoch", None)
+
+
+def _is_turn(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0
 
 
 def _briefly(names: Sequence[str], at_most: int = 6) -> str:
@@ -528,7 +847,11 @@ def _briefly(names: Sequence[str], at_most: int = 6) -> str:
     return ", ".join(names[:at_most]) + more or "nothing"
 
 
-def _for_json(value: Any) -> Any:
-    if isinstance(value, np.generic | np.ndarray | Tensor):
-        return value.tolist()
-    raise TypeError(f"a config holds numbers, text, and lists and dicts of them, not a {type(value).__name__}")
+def _as_json(value: Any) -> Any:
+    """Tensors and NumPy's values become Python's numbers, and tuples lists."""
+    return json.loads(json.dumps(value, default=operator.methodcaller("tolist")))
+
+
+def _json_line(row: Mapping[str, Any]) -> str:
+    """JSON has no NaN or infinity, so they become null."""
+    return json.dumps(json.loads(json.dumps(row), parse_constant=lambda _: None))

@@ -1,0 +1,122 @@
+"""What the commands share: their arguments, the one rule for outputs, and the loop over inputs."""
+
+import argparse
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .. import audio, flags
+from ..data.corpus import Utterance, read_corpus
+from ..errors import InputError, describe, say, warn
+from ..trainer import pick_device
+
+CHECKPOINT_ENDINGS = (".pt", ".pth", ".ckpt", ".pkl")
+
+
+def _device(name: str) -> str:
+    return str(pick_device(flags.device(name)))
+
+
+# Keywords for `add_argument`.
+Option = dict[str, Any]
+CHECKPOINT: Option = dict(type=Path, metavar="CHECKPOINT", help="such as RUN/best.pt")
+INPUTS: Option = dict(type=Path, nargs="+", metavar="INPUT", help="an audio file, a folder or a list")
+OUT: Option = dict(type=Path, required=True, metavar="DIR", help="the folder for the results")
+DEVICE: Option = dict(type=_device, default="cpu", help="cpu, cuda, cuda:N, mps or auto (default: cpu)")
+SEED: Option = dict(type=flags.number(int, 0, 2**32), default=0, help="for all that is random (default: 0)")
+OVERWRITE: Option = dict(action="store_true", help="replace files that exist (default: refuse)")
+VOCODER: Option = dict(
+    metavar="CHECKPOINT", help="of train_vocoder.py, or griffin-lim (default: the shipped one where it fits the mels)"
+)
+
+
+def check_outputs(args: argparse.Namespace, paths: Iterable[Path], inputs: Iterable[Path | None] = ()) -> None:
+    """Call before any work. A file is replaced only under --overwrite, and an input or a checkpoint never."""
+    protected = {_identity(path) for path in (getattr(args, "checkpoint", None), *inputs) if path and path.exists()}
+    for path in filter(os.path.exists, paths):
+        if not path.is_file():
+            raise InputError(f"{path}: is a folder, a device or a pipe; choose another name")
+        if _identity(path) in protected or path.resolve().suffix.lower() in CHECKPOINT_ENDINGS:
+            raise InputError(f"{path}: is an input or a checkpoint, and would be replaced; choose another place")
+        if not args.overwrite:
+            raise InputError(f"{path} exists; add --overwrite to replace it")
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    """The same for every name that a file has: through links, or in another case."""
+    status = path.stat()
+    return status.st_dev, status.st_ino
+
+
+def for_each(
+    args: argparse.Namespace,
+    endings: Sequence[str],
+    work: Callable[[Utterance, list[Path]], None],
+    other_endings: Sequence[str] = (),
+    more_outputs: Callable[[list[Utterance]], Iterable[Path]] = lambda utterances: (),
+) -> None:
+    """Call `work(utterance, paths)` for all of `args.inputs`, with a path in `args.out` for each of `endings`.
+
+    A bad file is reported, the rest are done, and the command then exits 2. Files with `other_endings` are not audio,
+    and are passed on as they are. `more_outputs` names any further files that the command writes.
+    """
+    utterances, problems = _gather(args.inputs, other_endings)
+    outputs = [[args.out / f"{utterance.name}{ending}" for ending in endings] for utterance in utterances]
+    every_output = [*more_outputs(utterances), *(path for paths in outputs for path in paths)]
+    check_outputs(args, every_output, [*args.inputs, *(utterance.path for utterance in utterances)])
+    for path, count in Counter(every_output).items():
+        if count > 1:  # such as a.context.npy, from both a.wav and a.context.wav
+            raise InputError(f"{path}: two inputs would write it; rename one")
+
+    for utterance, paths in zip(utterances, outputs, strict=True):
+        try:
+            work(utterance, paths)
+        except BrokenPipeError:
+            raise
+        except (InputError, OSError) as error:
+            say(describe(error))
+            problems += 1
+    if problems:
+        raise InputError(f"{problems} of the inputs failed; any others are done")
+
+
+def _gather(paths: Sequence[Path], other_endings: Sequence[str]) -> tuple[list[Utterance], int]:
+    """The utterances of files, folders and lists, with names that differ even in case; and how many are missing."""
+    utterances, problems = [], []
+    for path in paths:
+        if path.suffix.lower() in other_endings:
+            utterances.append(Utterance(path.stem, path))
+            continue
+        try:
+            corpus = read_corpus(path)
+        except (InputError, OSError) as error:
+            problems.append(describe(error))
+            continue
+        utterances += corpus.utterances
+        problems += [f"error: {line}" for line in corpus.skipped]
+        for note in corpus.notes:
+            warn(note)
+    for problem in problems:
+        say(problem)
+
+    named: dict[str, Utterance] = {}
+    for utterance in utterances:
+        name = stem = " ".join(utterance.name.replace("\t", " ").splitlines())  # a name is one cell of a table
+        copies = 1
+        while name.casefold() in named:
+            copies += 1
+            name = f"{stem}-{copies}"
+        if copies > 1:
+            warn(f"{utterance.path}: another input is also called {stem}; this one's output is {name}")
+        named[name.casefold()] = replace(utterance, name=name)
+    return list(named.values()), len(problems)
+
+
+def stream(utterance: Utterance) -> tuple[Iterator[np.ndarray], int]:
+    """Blocks (samples, channels), and their rate."""
+    return audio.blocks(utterance.path, utterance.start_s, utterance.end_s), audio.sample_rate(utterance.path)
