@@ -7,10 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from minispeech import flags
-from minispeech.data import cpc as crops
 from minispeech.data.clips import hold_out
-from minispeech.data.cpc import Crops
-from minispeech.errors import InputError, clean_exit
+from minispeech.data.cpc import FEATURES, MIN_FRAMES, CPCBatches, load
+from minispeech.errors import clean_exit
 from minispeech.models.cpc import PRESETS, CPCLoss, Encoder, perplexity
 from minispeech.pictures import save_picture
 from minispeech.script import Run
@@ -42,6 +41,7 @@ RECIPES = {
         negatives=17,
         lr=4e-4,
         warmup_steps=1800,
+        initial_lr=1e-5,
         decay="milestones",
         milestones=[0.909],
         decay_factor=0.25,
@@ -49,7 +49,10 @@ RECIPES = {
         validate_every=6000,
     ),
 }
-MAX_CROPS = 4096  # in a batch
+DEPARTURES = {
+    "small": "a smaller encoder on a sphere, standardised and perturbed mels, every frame a negative, and SOAP",
+    "paper": "dead codes are revived",
+}
 VALID_SHARE = 0.04  # of the recordings, when the corpus has no validation split
 MAX_VALID_CLIPS = 500
 MAX_VALID_BATCHES = 30
@@ -59,36 +62,14 @@ COLLAPSED_SHARE = 0.1  # of the codes: a lower perplexity than this gets a warni
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = flags.parser(__doc__, monitor="cpc_loss")
     add = parser.add_argument_group("units").add_argument
-    add("--features", choices=crops.FEATURES, help="mels standardised by file, or upstream's; --init keeps its own")
-    add("--batch-speakers", type=flags.number(int, 1, MAX_CROPS), help="speakers in a batch")
-    add("--batch-crops", type=flags.number(int, 1, MAX_CROPS), help="crops of each speaker")
-    add("--crop-frames", type=flags.number(int, crops.MIN_FRAMES), help="10 ms frames in a crop")
+    add("--features", choices=FEATURES, help="mels standardised by file, or upstream's; --init keeps its own")
+    add("--batch-speakers", type=flags.COUNT, help="speakers in a batch")
+    add("--batch-crops", type=flags.COUNT, help="crops of each speaker")
+    add("--crop-frames", type=flags.number(int, MIN_FRAMES), help="10 ms frames in a crop")
     add("--predict-steps", type=flags.number(int, 1, 16), help="how many 20 ms steps ahead to predict")
-    add("--negatives", type=flags.number(int, 0, 4096), help="for each prediction; 0 takes all the speaker's frames")
+    add("--negatives", type=flags.WHOLE, help="for each prediction; 0 takes all the speaker's frames")
     add("--spare-steps", type=flags.WHOLE, default=0, help="20 ms steps round a target that are never negatives")
-    return flags.parse(parser, argv, "cpc", RECIPES)
-
-
-def prepare(args: argparse.Namespace, run: Run, features: str) -> tuple[Crops, Crops]:
-    """Cache the mels of every recording, and give the training and the validation batches."""
-    if features not in crops.FEATURES:
-        raise InputError(f"{args.init or args.out}: has the unknown features {features!r}; upgrade minispeech")
-    clips = crops.load(run.corpus(), features, args.cache)
-    valid_corpus = run.valid_corpus()
-    if valid_corpus:
-        train = clips.trainable()
-        valid = crops.load(valid_corpus, features, args.cache)
-    else:
-        train, valid = hold_out(clips, VALID_SHARE, at_most=MAX_VALID_CLIPS)
-    train_set = Crops(train, n_speakers=args.batch_speakers, n_crops=args.batch_crops, frames=args.crop_frames)
-    valid_set = Crops(
-        valid,
-        n_speakers=args.batch_speakers,
-        n_crops=args.batch_crops,
-        frames=args.crop_frames,
-        max_batches=MAX_VALID_BATCHES,
-    )
-    return train_set, valid_set
+    return flags.parse(parser, argv, "cpc", RECIPES, inherited=["features"])
 
 
 def draw_units(trainer: Trainer, mels: Tensor, z: Tensor) -> None:
@@ -100,8 +81,9 @@ def draw_units(trainer: Trainer, mels: Tensor, z: Tensor) -> None:
         save_picture(folder / "units.png", frames, colours, codes)
 
 
-def validate(trainer: Trainer, encoder: Encoder, criterion: CPCLoss, valid_set: Crops, n_codes: int) -> dict[str, Any]:
+def validate(trainer: Trainer, encoder: Encoder, criterion: CPCLoss, valid_set: CPCBatches) -> dict[str, Any]:
     """The losses and accuracy on the held-out crops, and how much of the codebook they use."""
+    n_codes = len(encoder.quantizer.embedding)
     rows = []
     counts = []
     for index, mels in enumerate(trainer.held_out(valid_set)):
@@ -129,36 +111,41 @@ def validate(trainer: Trainer, encoder: Encoder, criterion: CPCLoss, valid_set: 
 @clean_exit()
 def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
-    if args.batch_speakers * args.batch_crops > MAX_CROPS:
-        raise InputError(f"--batch-speakers times --batch-crops is above {MAX_CROPS}; use --accumulate for more")
     run = Run(args)
 
-    # Data: crops of log-mels, grouped by speaker. Weights that we go on from keep the features that they learnt.
-    features = run.inherit("features", args.features, flag="--features")
-    train_set, valid_set = prepare(args, run, features)
+    # Data: crops of log mels, grouped by speaker.
+    corpus, valid_corpus = run.corpora()
+    clips = load(corpus, args.features, args.cache)
+    if valid_corpus:
+        train, valid = clips.trainable(), load(valid_corpus, args.features, args.cache)
+    else:
+        train, valid = hold_out(clips, VALID_SHARE, at_most=MAX_VALID_CLIPS)
+    shape = dict(n_speakers=args.batch_speakers, n_crops=args.batch_crops, frames=args.crop_frames)
+    train_set = CPCBatches(train, **shape)
+    valid_set = CPCBatches(valid, **shape, max_batches=MAX_VALID_BATCHES)
 
     # Model: the encoder, and the loss, which has weights of its own to predict each step ahead.
-    sizes = run.sizes(Encoder, PRESETS, n_mels=crops.FEATURES[features].n_mels)
-    loss_sizes = dict(
-        z_dim=sizes["z_dim"],
-        c_dim=sizes["c_dim"],
+    model_config = run.model_config(Encoder, PRESETS, n_mels=FEATURES[args.features].n_mels)
+    loss_config = dict(
+        z_dim=model_config["z_dim"],
+        c_dim=model_config["c_dim"],
         n_steps=args.predict_steps,
         n_negatives=args.negatives,
         spare=args.spare_steps,
     )
-    encoder = Encoder(**sizes)
-    criterion = CPCLoss(**loss_sizes)
+    encoder = Encoder(**model_config)
+    criterion = CPCLoss(**loss_config)
     model = nn.ModuleDict(dict(encoder=encoder, criterion=criterion))
-    run.compile([encoder.layers, criterion])
 
     # Trainer: it resumes or loads --init here. The config goes into each checkpoint, and may not change in a run.
-    data = dict(train=train_set.clips.fingerprint(), valid=valid_set.clips.fingerprint())
-    config = dict(model=sizes, loss=loss_sizes, features=features, data=data)
+    data = dict(train=train.fingerprint(), valid=valid.fingerprint())
+    config = dict(model=model_config, loss=loss_config, features=args.features, data=data)
     trainer = run.trainer(model, run.optimizer(model), run.schedule(), config=config)
+    trainer.say(f"the {args.preset} preset departs from the paper: {DEPARTURES[args.preset]}")
 
     # A short validation comes first, so that a mistake in it shows at once.
     if trainer.validation_due:
-        trainer.checkpoint(validate(trainer, encoder, criterion, valid_set, sizes["n_codes"]))
+        trainer.checkpoint(validate(trainer, encoder, criterion, valid_set))
 
     for _epoch in trainer.epochs():
         for mels in trainer.batches(train_set):  # (B, mels, 2T), where B is speakers × crops
@@ -175,9 +162,9 @@ def main(argv: list[str] | None = None) -> None:
             trainer.log(cpc_loss=cpc_loss, vq_loss=vq_loss, accuracy=accuracy.mean(), step_accuracy=accuracy)
             trainer.log(perplexity=batch_perplexity, codes_in_use=encoder.quantizer.in_use())
             if trainer.validation_due:
-                trainer.checkpoint(validate(trainer, encoder, criterion, valid_set, sizes["n_codes"]))
+                trainer.checkpoint(validate(trainer, encoder, criterion, valid_set))
 
-    trainer.say(run.how_to_use("encode", valid_set.clips.utterances[0].path, "--out", "units"))
+    trainer.say(run.how_to_use("encode", valid.utterances[0].path, "--out", "units"))
 
 
 if __name__ == "__main__":

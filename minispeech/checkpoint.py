@@ -136,6 +136,9 @@ def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
         flags |= {"model": config["architecture"], "language": config["language"]}
     if task == "kws":
         state["extra"].pop("stock", None)  # excerpts of the training speech
+    if task == "kws" and "keywords" in config:
+        state["extra"]["base"] = "shipped" if config.pop("from_base", False) else None
+        flags |= {"keywords": config["keywords"], "states": config["n_states"], "freeze": config.pop("frozen_units", 0)}
 
     if trainer := state.get("trainer"):
         flags["optimizer"] = trainer["optimizer"].lower()

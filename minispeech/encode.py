@@ -1,6 +1,7 @@
 """Speech to discrete units from a checkpoint, and their scores."""
 
 import itertools
+import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,17 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from . import audio, checkpoint, upstream
-from .data import cpc as crops
+from . import audio, checkpoint, pretrained
 from .data.corpus import Utterance, read_corpus
-from .data.corpus.lists import read_lines
 from .data.corpus.scoring import each_usable
-from .errors import InputError, warn
+from .data.cpc import FEATURES, RATE, features
+from .errors import InputError, read_lines, warn
 from .metrics import Token, abx_error, bitrate
 from .models.cpc import Encoder
-from .text import nfc
-
-__all__ = ["Encoding", "UnitEncoder", "evaluate", "merge_runs"]
 
 UNITS_PER_SECOND = 50
 
@@ -55,11 +52,11 @@ class UnitEncoder:
     """`UnitEncoder("RUN/best.pt")(wave, rate)` gives an `Encoding`."""
 
     def __init__(self, path: str | Path, device: str = "cpu") -> None:
-        state = upstream.load(path, "cpc")
+        state = pretrained.load(path, "cpc")
         self._model = checkpoint.build_model(Encoder, state, path, prefix="encoder.").to(device)
         with checkpoint.opening(path):
             self._kind = state["config"]["features"]
-            if self._kind not in crops.FEATURES:
+            if self._kind not in FEATURES:
                 raise KeyError(self._kind)
         self._device = device
         self.codebook: np.ndarray = self._model.quantizer.embedding.cpu().numpy()
@@ -71,7 +68,7 @@ class UnitEncoder:
         """Encode a recording that arrives in blocks. Only its mels and the result are ever held whole."""
         rate = audio.as_rate(rate)
         mono = audio.mono_stream(audio.as_wave(wave, rate) for wave in waves)
-        blocks = crops.features(audio.resampled(mono, rate, crops.RATE), self._kind)
+        blocks = features(audio.resampled(mono, rate, RATE), self._kind)
 
         model = self._model
         units, contexts, continuous = [], [], []
@@ -112,7 +109,7 @@ def _tokens(items: Path, units: dict[str, np.ndarray], codebook: np.ndarray) -> 
         if not line.strip() or line.lstrip().startswith("#"):
             continue
         try:
-            name, onset, offset, phone, previous, following, speaker = nfc(line).split()
+            name, onset, offset, phone, previous, following, speaker = unicodedata.normalize("NFC", line).split()
             first, last = (round(float(time) * UNITS_PER_SECOND) for time in (onset, offset))
         except (ValueError, OverflowError):
             raise InputError(
@@ -135,7 +132,7 @@ def evaluate(encoder: UnitEncoder, data: str | Path, items: str | Path | None = 
     """Bitrate and codes in use; and ABX errors in percent, given `items` or a file CORPUS.item."""
 
     def encode(u: Utterance) -> np.ndarray:
-        return encoder.stream(audio.blocks(u.path, u.start_s, u.end_s), audio.sample_rate(u.path)).units
+        return encoder.stream(*audio.stream(u.path, u.start_s, u.end_s)).units
 
     corpus = read_corpus(data)
     units = {u.name: ids for u, ids in each_usable(corpus, encode)}

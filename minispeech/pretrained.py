@@ -1,4 +1,4 @@
-"""Open any weights that a user may name: a checkpoint of ours, the word "shipped", or a file of a project we replace."""
+"""Open any weights that a user may name: our checkpoints, the word "shipped", or files of the projects we replace."""
 
 import pickle
 import re
@@ -21,7 +21,9 @@ def load(path: str | Path, task: str | None = None) -> dict[str, Any]:
     """Like `checkpoint.load`, and also for VQ-CPC's `model.ckpt-N.pt` and deep clustering's `dcnet.N.pkl`."""
     if str(path) == "shipped":
         if task not in SHIPPED:
-            raise InputError(f"shipped: we ship weights for {', '.join(SHIPPED)}; here, give a file such as RUN/best.pt")
+            raise InputError(
+                f"shipped: we ship weights for {', '.join(SHIPPED)}; give a file such as RUN/best.pt"
+            )
         path = WEIGHTS / SHIPPED[task]
     state = checkpoint.read(path)
     empty = {"format": checkpoint.FORMAT, "step": 0, "rows": {}, "flags": {}, "extra": {}}

@@ -30,9 +30,9 @@ TRAINER_FLAGS = """out task epochs steps minutes device precision accumulate cli
 class Run:
     """One training command, made from the result of `flags.parse`. Making it seeds torch.
 
-    `inherited` is the config of the run that is being resumed, or else that of --init, or else empty. `resuming` tells
-    the first case from the others. `data_device` is where to make batches that are computed: a CUDA GPU, unless
-    workers make them.
+    `start` is the checkpoint of the run that is being resumed, or else that of --init, or else None, and `inherited` is
+    its config. `resuming` tells the first case from the others. `data_device` is where to make batches that are
+    computed: a CUDA GPU, unless workers make them.
     """
 
     def __init__(self, args: argparse.Namespace) -> None:
@@ -40,6 +40,7 @@ class Run:
             raise InputError(f"--monitor {args.monitor}: say which way is better, with --monitor-mode min or max")
         self._args = args
         self.resuming: bool = args.resuming
+        self.start: dict[str, Any] | None = args.start
         self.inherited: dict[str, Any] = args.start["config"] if args.start else {}
         device = pick_device(args.device)
         self.data_device = str(device) if device.type == "cuda" and not args.workers else "cpu"

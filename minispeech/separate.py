@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import audio, checkpoint, upstream
+from . import audio, checkpoint, pretrained
 from .data import dcnet as mixtures
 from .data.corpus import read_corpus
 from .data.spectra import Spectra
@@ -199,7 +199,7 @@ class Separator:
             raise InputError(f"cannot make {passes} passes; give 1 to {MAX_PASSES}")
         if hard and passes not in (None, 1):
             raise InputError("the mean of several passes is no hard mask; ask for one or the other")
-        state = upstream.load(path, "dcnet")
+        state = pretrained.load(path, "dcnet")
         model = checkpoint.build_model(DCNet, state, path).to(device)
         with checkpoint.opening(path):
             config = state["config"]

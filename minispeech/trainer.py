@@ -676,7 +676,9 @@ def find_run(out: Path, resume: str | Path | None, task: str) -> tuple[dict[str,
     has_last = (out / "last.pt").exists()
     if not record.keys() >= {"task", "config", "rows"}:
         for path in itertools.chain(*map(out.glob, RUN_FILES[:1] if has_last else RUN_FILES)):
-            raise CheckpointError(f"{path}: no run wrote it, and one would replace it; move it, or choose another folder")
+            raise CheckpointError(
+                f"{path}: no run wrote it, and one would replace it; move it or train elsewhere"
+            )
     if resume and has_last and Path(resume).resolve().parent != out.resolve():
         raise CheckpointError(f"{out}: holds a run already; leave out --resume to go on with it, or choose another")
     if not (resume or has_last):

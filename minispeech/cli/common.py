@@ -119,4 +119,4 @@ def _gather(paths: Sequence[Path], other_endings: Sequence[str]) -> tuple[list[U
 
 def stream(utterance: Utterance) -> tuple[Iterator[np.ndarray], int]:
     """Blocks (samples, channels), and their rate."""
-    return audio.blocks(utterance.path, utterance.start_s, utterance.end_s), audio.sample_rate(utterance.path)
+    return audio.stream(utterance.path, utterance.start_s, utterance.end_s)

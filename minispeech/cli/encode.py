@@ -1,19 +1,16 @@
 """Turn audio into discrete units, 50 a second."""
 
 import argparse
-import os
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from .. import audio, encode
+from .. import encode
+from ..checkpoint import replacing
 from ..data.corpus import Utterance
 from ..errors import say
-from . import inputs, options
-from .inputs import Output
-from .outputs import Outputs
+from . import common
 
 EVALUATE_FLAGS = {
     "--items": dict(type=Path, metavar="FILE", help="units: ZeroSpeech items for ABX (default: CORPUS.item, if any)"),
@@ -22,65 +19,50 @@ EVALUATE_FLAGS = {
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("checkpoint", **options.CHECKPOINT)
-    add("inputs", **options.INPUTS)
-    add("--out", **options.OUT)
-    add("--device", **options.DEVICE)
+    add("checkpoint", **common.CHECKPOINT)
+    add("inputs", **common.INPUTS)
+    add("--out", **common.OUT)
+    add("--device", **common.DEVICE)
     add("--context", action="store_true", help="also write STEM.context.npy (default: off)")
     add("--unquantized", action="store_true", help="also write STEM.unquantized.npy (default: off)")
     add("--merge", action="store_true", help="also write merged.txt, of UNIT:FRAMES runs (default: off)")
     add("--zerospeech", action="store_true", help="also write zerospeech/STEM.txt, a vector a line (default: off)")
-    add("--overwrite", **options.OVERWRITE)
-
-
-class _UnitList:
-    """A file of NAME<tab>ITEMS lines. Lines of earlier calls stay, unless this call encodes the same name."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.lines: dict[bytes, bytes] = {}
-
-    def add(self, name: str, items: Iterable[object]) -> None:
-        line = f"{name}\t{' '.join(map(str, items))}".encode(errors="backslashreplace")
-        self.lines[line.partition(b"\t")[0]] = line
-
-    def save(self) -> None:
-        if not self.lines:
-            return
-        earlier = self.path.read_bytes().splitlines() if self.path.exists() else []
-        lines = {line.partition(b"\t")[0]: line for line in earlier} | self.lines
-        with audio.replacing(self.path) as partial, partial.open("wb") as file:
-            file.writelines(line + os.linesep.encode() for line in lines.values())
-        if len(lines) > len(self.lines):
-            say(f"note: {self.path} also keeps {len(lines) - len(self.lines)} lines of earlier calls")
+    add("--overwrite", **common.OVERWRITE)
 
 
 def run(args: argparse.Namespace) -> None:
     encoder = encode.UnitEncoder(args.checkpoint, args.device)
-    with Outputs(args, inputs=args.inputs) as outputs:
-        units = _UnitList(outputs.claim(args.out / "units.txt"))
-        merged = _UnitList(outputs.claim(args.out / "merged.txt")) if args.merge else None
+    # The fields of an `Encoding` that are asked for, by their files' endings; and the lists, which get a line an input.
+    fields = {".npy": "vectors"} | {f".{name}.npy": name for name in ("context", "unquantized") if getattr(args, name)}
+    units, merged = args.out / "units.txt", args.out / "merged.txt"
+    lists: dict[Path, list[str]] = {units: [], merged: []} if args.merge else {units: []}
 
-        def work(utterance: Utterance, output: Output) -> None:
-            waves, rate = inputs.stream(utterance)
-            result = encoder.stream(waves, rate, context=args.context, unquantized=args.unquantized)
-            np.save(output(".npy"), result.vectors)
-            if result.context is not None:
-                np.save(output(".context.npy"), result.context)
-            if result.unquantized is not None:
-                np.save(output(".unquantized.npy"), result.unquantized)
-            if args.zerospeech:
-                np.savetxt(outputs.claim(args.out / "zerospeech" / f"{utterance.name}.txt"), result.vectors, "%.8f")
-            units.add(utterance.name, result.units.tolist())
-            if merged:
-                merged.add(utterance.name, (f"{unit}:{frames}" for unit, frames in encode.merge_runs(result.units)))
+    def zerospeech_file(utterance: Utterance) -> Path:
+        return args.out / "zerospeech" / f"{utterance.name}.txt"
 
-        try:
-            inputs.for_each(args.inputs, work, args.out, outputs)
-        finally:  # after a bad file or Ctrl-C, the lists still hold all that was done
-            units.save()
-            if merged:
-                merged.save()
+    def more_outputs(utterances: list[Utterance]) -> list[Path]:
+        return [*lists, *map(zerospeech_file, utterances if args.zerospeech else [])]
+
+    def work(utterance: Utterance, paths: list[Path]) -> None:
+        result = encoder.stream(*common.stream(utterance), context=args.context, unquantized=args.unquantized)
+        for path, field in zip(paths, fields.values(), strict=True):
+            with replacing(path) as temporary:
+                np.save(temporary, getattr(result, field))
+        if args.zerospeech:
+            with replacing(zerospeech_file(utterance)) as temporary:
+                np.savetxt(temporary, result.vectors, "%.8f")
+        lists[units].append(f"{utterance.name}\t{' '.join(map(str, result.units))}\n")
+        if args.merge:
+            runs = (f"{unit}:{frames}" for unit, frames in encode.merge_runs(result.units))
+            lists[merged].append(f"{utterance.name}\t{' '.join(runs)}\n")
+
+    try:
+        common.for_each(args, list(fields), work, more_outputs=more_outputs)
+    finally:  # after a bad file or Ctrl-C, the lists still hold all that was done
+        for path, lines in lists.items():
+            if lines:
+                with replacing(path) as temporary:
+                    temporary.write_text("".join(lines), "utf-8", errors="backslashreplace")
     say(f"the units are in {args.out}")
 
 

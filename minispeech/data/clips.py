@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import InputError, warn_of_data
+from ..errors import InputError, warn
 from ..text import tidy
 from .corpus import Utterance
 
@@ -66,7 +66,7 @@ class Clips:
         """All but the test split, unless the user has pointed at nothing else."""
         kept = self.where(lambda u: u.split != "test")
         if self and not kept:
-            warn_of_data(f"{self.utterances[0].path.parent}: training on a test split, since nothing else was given")
+            warn(f"{self.utterances[0].path.parent}: training on a test split, since nothing else was given")
         return kept or self
 
     def cut(self, index: int, first: int, rows: int) -> "Clips":
@@ -148,7 +148,7 @@ def split_within_voices(
         train, valid = divide(clips)
         remedy = "record several sentences for each speaker"
         if valid.utterances[0].split == "valid" and not _in_voices_of(train, valid):
-            warn_of_data(
+            warn(
                 "the dev split has only other speakers, so it is not used; some training sentences are held out"
             )
             train, valid = divide(train)
@@ -158,7 +158,7 @@ def split_within_voices(
         speakers = list(train.groups(lambda u: u.speaker))[:10]
         raise InputError(f"{valid.utterances[0].path}: no validation speaker is in training ({speakers}); {remedy}")
     if len(usable) < len(valid):
-        warn_of_data(f"{len(valid) - len(usable)} validation clips are not used, as their speakers are not in training")
+        warn(f"{len(valid) - len(usable)} validation clips are not used, as their speakers are not in training")
     return train, usable
 
 

@@ -14,11 +14,9 @@ from .cache import cached, read_dump, read_sound
 from .clips import Clips, voice
 from .corpus import Corpus, Utterance
 
-__all__ = ["FEATURES", "MIN_FRAMES", "Crops", "load"]
-
 RATE = 16000
 FRAMES_PER_SECOND = 100
-MIN_FRAMES = 40  # of a clip, and of a crop
+MIN_FRAMES = 40  # of a crop
 FEATURES = {  # checkpoints hold these names, so their meanings must never change
     "normalised": MelSettings(RATE, n_fft=512, window=400, hop=160, n_mels=40, low_hz=50, floor=1e-12),
     "upstream": MelSettings(RATE, n_fft=2048, window=400, hop=160, low_hz=50, floor=1e-12, log_base=10),
@@ -31,7 +29,7 @@ PRE_EMPHASIS = np.float32(0.97)
 UPSTREAM_PEAK = 0.999
 UPSTREAM_FLOOR_DB = -100
 
-SHORT_SHARE = 0.1  # at most this share of the audio is left out for being in clips shorter than a crop
+SHORT_SHARE = 0.1  # crops shrink until no more than this share of the audio is in shorter clips
 
 
 def features(waves: Iterable[np.ndarray], kind: str) -> list[Tensor]:
@@ -39,16 +37,13 @@ def features(waves: Iterable[np.ndarray], kind: str) -> list[Tensor]:
 
     Both kinds depend on the whole recording. They are finished in place, so that a long one is held only once.
     """
-    return _upstream_features(waves) if kind == "upstream" else _normalised_features(waves)
-
-
-def _normalised_features(waves: Iterable[np.ndarray]) -> list[Tensor]:
-    """Log mels with each bin standardised over the recording, which takes out its level and its channel."""
-    return standardise(list(log_mel_stream(waves, FEATURES["normalised"])))
+    if kind == "upstream":
+        return _upstream_features(waves)
+    return standardise(list(log_mel_stream(waves, FEATURES[kind])))
 
 
 def standardise(blocks: list[Tensor]) -> list[Tensor]:
-    """Floor and standardise log mels (frames, mels) in place, as parts of one recording."""
+    """Standardise each bin of one recording's log mels (frames, mels) in place: that takes out level and channel."""
     loudest = max(float(block.max()) for block in blocks)
     floor = loudest - math.log(10 ** (RANGE_DB / 20))
     for block in blocks:
@@ -94,46 +89,37 @@ def load(corpus: Corpus, kind: str, folder: Path | None = None) -> Clips:
     """Each utterance's features (frames, mels) of a `kind` in FEATURES, through the cache in `folder`."""
 
     def compute(utterance: Utterance) -> np.ndarray:
-        if utterance.path.suffix == ".npy":
-            return _dumped_features(utterance.path, kind)
-        wave = read_sound(utterance, RATE, MIN_FRAMES / FRAMES_PER_SECOND)
-        return torch.cat(features([wave], kind)).numpy()
+        if utterance.path.suffix != ".npy":
+            return torch.cat(features([read_sound(utterance, RATE)], kind)).numpy()
+        if kind != "upstream":
+            raise InputError(f"{utterance.path}: a dump holds upstream's features; add --features upstream")
+        return read_dump(utterance.path, FEATURES[kind].n_mels, mel_axis=0)
 
     return cached(corpus, compute, dict(task="cpc", kind=kind), FRAMES_PER_SECOND, folder)
 
 
-def _dumped_features(path: Path, kind: str) -> np.ndarray:
-    """Features that VectorQuantizedCPC's preprocessing saved."""
-    if kind != "upstream":
-        raise InputError(f"{path}: a dump holds upstream's features; add --features upstream")
-    mel = read_dump(path, FEATURES[kind].n_mels, mel_axis=0)
-    if len(mel) < MIN_FRAMES:
-        raise InputError(f"{path}: too short ({len(mel)} frames)")
-    return mel
-
-
-class Crops:
+class CPCBatches:
     """Batches (speakers × crops, mels, frames). An epoch draws as many frames as there are, each about equally likely.
 
-    Negatives never cross groups, so a speaker may fill several and even one is enough. Crops shrink if much of the
-    audio is in shorter clips.
+    Negatives never cross groups, so a speaker may fill several and even one is enough. A clip that is shorter than a
+    crop runs on into others of its speaker.
     """
 
     def __init__(self, clips: Clips, n_speakers: int, n_crops: int, frames: int, max_batches: int = 10**9) -> None:
+        self.clips = clips
         self.n_speakers = n_speakers
         self.n_crops = n_crops
 
         lengths = np.sort(clips.lengths)
         n_short = np.searchsorted(lengths.cumsum(), SHORT_SHARE * lengths.sum())
-        self.frames = min(frames, int(lengths[n_short])) // 2 * 2  # even, since two frames make a unit
-        self.clips = clips.select(np.flatnonzero(clips.lengths >= self.frames))
-        batch_frames = n_speakers * n_crops * self.frames
-        self.n_batches = min(math.ceil(lengths.sum() / batch_frames), max_batches)
+        frames = min(frames, max(int(lengths[n_short]), MIN_FRAMES))
+        self.frames = frames // 2 * 2  # even, since two frames make a unit
+        self.n_batches = min(math.ceil(lengths.sum() / (n_speakers * n_crops * self.frames)), max_batches)
 
         # For each speaker: their clips, where each would end if they were joined, and their share of the audio.
-        self.voices = [np.array(indices) for indices in self.clips.groups(voice).values()]
-        self.ends = [self.clips.lengths[indices].cumsum() for indices in self.voices]
-        self.shares = np.array([ends[-1] for ends in self.ends]) / self.clips.lengths.sum()
+        self.voices = list(clips.groups(voice).values())
+        self.ends = [clips.lengths[indices].cumsum() for indices in self.voices]
+        self.shares = np.array([ends[-1] for ends in self.ends]) / lengths.sum()
 
     def __len__(self) -> int:
         return self.n_batches
@@ -141,12 +127,16 @@ class Crops:
     def batch(self, index: int, epoch: int, progress: float, rng: np.random.Generator) -> Tensor:
         """One batch, with each speaker's crops adjacent. It depends on `rng` alone."""
         crops = []
-        for speaker in rng.choice(len(self.voices), self.n_speakers, p=self.shares):
-            # Draw frames and take the clips that they fall in, so that a clip's chance follows its length.
-            ends = self.ends[speaker]
-            drawn_frames = rng.integers(ends[-1], size=self.n_crops)
-            for clip in self.voices[speaker][np.searchsorted(ends, drawn_frames, side="right")]:
-                mel = self.clips[clip]
-                start = rng.integers(len(mel) - self.frames + 1)
-                crops.append(mel[start : start + self.frames])
+        for speaker in rng.choice(len(self.voices), self.n_speakers, p=self.shares).repeat(self.n_crops):
+            mel = self._draw_clip(speaker, rng)
+            while len(mel) < self.frames:
+                mel = np.concatenate([mel, self._draw_clip(speaker, rng)])
+            start = rng.integers(len(mel) - self.frames + 1)
+            crops.append(mel[start : start + self.frames])
         return torch.from_numpy(np.stack(crops)).float().mT
+
+    def _draw_clip(self, speaker: int, rng: np.random.Generator) -> np.ndarray:
+        """Draw a frame and take the clip that it falls in, so that a clip's chance follows its length."""
+        ends = self.ends[speaker]
+        place = np.searchsorted(ends, rng.integers(ends[-1]), side="right")
+        return self.clips[self.voices[speaker][place]]

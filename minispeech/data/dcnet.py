@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import audio
-from ..errors import InputError, warn_of_data
+from ..errors import InputError, warn
 from ..features import on_device
 from .cache import cached, read_sound
 from .clips import Clips, hold_out, voice
@@ -122,7 +122,7 @@ def _warn_of_unnamed_speakers(clips: Clips) -> None:
     """Recordings with no speaker's name each count as a speaker, which is wrong if they are all one person's."""
     unnamed = [u for u in clips.utterances if u.anonymous or not u.speaker]
     if len(unnamed) > 1:
-        warn_of_data(
+        warn(
             f"{unnamed[0].path.parent}: {len(unnamed)} recordings name no speaker, so each is taken for another "
             "person; if they are one person's, that voice is mixed with itself, which cannot be separated. "
             "Give a folder for each speaker"

@@ -1,13 +1,14 @@
 """The demo corpus: synthetic speech from a source-filter model, so that every script runs with no data."""
 
+import contextlib
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from .. import audio
+from ..checkpoint import lock
 from ..features import istft, stft
-from ..training.files import lock
 
 RATE = 16000
 HOP = 80
@@ -75,7 +76,7 @@ def _write_voice(folder: Path, voice: str, texts: list[str], rng: np.random.Gene
 def write(folder: Path, phrases: int = 40, keywords: int = 10) -> Path:
     """Write each voice's phrases and keywords as an LJSpeech folder, unless they are there already."""
     folder.mkdir(parents=True, exist_ok=True)
-    with lock(folder / ".building", wait=True):
+    with contextlib.closing(lock(folder / ".building", wait=True)):
         if not (folder / "README.txt").exists():
             rng = np.random.default_rng(0)
             for voice in VOICES:

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..audio import replacing
+from ..checkpoint import lock
 from ..errors import InputError
-from ..training.files import lock
 
 SAMPLED_BLOCKS = 256  # a file of up to 64 MB is checked whole, and a larger one at so many places
 BLOCK_BYTES = 2**18
@@ -38,7 +38,7 @@ def load_or_build(data: Path, results: Callable[[], Iterable[Result]]) -> list[E
         return entries
     try:
         data.parent.mkdir(parents=True, exist_ok=True)
-        with lock(data.with_suffix(".lock"), wait=True):  # of several ranks, one builds and the rest wait
+        with contextlib.closing(lock(data.with_suffix(".lock"), wait=True)):  # of several ranks, one builds and the rest wait
             return _load(data) or _build(data, results())
     except OSError as error:
         remedy = "free some space, or choose another folder with --cache"

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ..errors import InputError, warn_of_data
+from ..errors import InputError, warn
 from ..features import MelSettings, log_mel, pitch
 from ..models.tacotron import collate
 from ..text import Tokenizer, speakable
@@ -61,7 +61,7 @@ def load(corpus: Corpus, settings: MelSettings, tokenizer: Tokenizer, cache: str
     dumped = [u for u in corpus.utterances if u.path.suffix == ".npy"]
     scaler = _dump_scaler(corpus.root) if dumped else None
     if dumped and scaler is None and "org" not in dumped[0].path.parts:
-        warn_of_data(
+        warn(
             f"{corpus.root}: no out_tacotron_scaler_mean.npy and _scale.npy, "
             "so mels stay normalised and only --save-mel is of use"
         )

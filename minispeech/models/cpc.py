@@ -11,7 +11,7 @@ in the ZeroSpeech 2020 challenge". Equation numbers are those of the two papers 
 
 Departures:
 - Codes start from data, and dead ones are revived. `revive=False` turns that off.
-- The K steps predicted from one position share their drawn negatives: see `score_shared_negatives`.
+- Each prediction draws its negatives' crops afresh, where upstream shares that draw among a step's predictions.
 - In distributed training, the codebook's averages are taken over all ranks.
 Options, which the `small` preset and its recipe use:
 - `spherical` puts the encoder's vectors on a sphere.
@@ -30,17 +30,13 @@ P = T - K positions that predict, N negatives.
 ((1, 50), (6,))
 """
 
-import contextlib
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-
-__all__ = ["PRESETS", "CPCLoss", "Encoder", "Quantizer", "perplexity"]
 
 PRESETS: dict[str, dict[str, Any]] = {
     "small": dict(channels=192, layers=3, z_dim=32, c_dim=96, decay=0.98, spherical=True, warp=0.1, gain=0.4),
@@ -106,10 +102,11 @@ class Encoder(nn.Module):
     @torch.no_grad()
     def encode(self, mels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """z, c, and the unit ids (B, T). In either mode, nothing is augmented and no code moves."""
-        with evaluating(self):
-            units = self.quantizer.nearest(self.unquantized(mels))
-            z = self.quantizer.embedding[units]
-            c, _ = self.rnn(z)
+        was_training, self.conv.training = self.conv.training, False
+        units = self.quantizer.nearest(self.unquantized(mels))
+        self.conv.training = was_training
+        z = self.quantizer.embedding[units]
+        c, _ = self.rnn(z)
         return z, c, units
 
 
@@ -211,58 +208,48 @@ class CPCLoss(nn.Module):
         """z (B, T, D) and c (B, T, c_dim) -> the loss, and the accuracy of each step (K,); a tie is wrong.
 
         The batch holds `n_speakers` equal groups of crops, one after another. `negatives` gives the draw, in place
-        of a random one: indices of a crop of the same speaker and of a frame, each (K, B, N, P).
+        of a random one: indices of a crop of the same speaker and of a frame, each (B, P, K, N).
         """
         batch_size, n_frames, z_dim = z.shape
-        n_crops = batch_size // n_speakers  # of each speaker
-        n_positions = n_frames - len(self.predictors)
+        n_steps = len(self.predictors)
+        n_positions = n_frames - n_steps
 
         # [CPC] eq. 3: the score of a candidate z is z·W_k c[t]. Over √D, its size does not grow with the width.
+        # One matrix product scores all of the speaker's frames, which is quicker than fetching a few for each t and k.
         context = c[:, :n_positions].contiguous()
         predicted = torch.stack([predictor(context) for predictor in self.predictors], dim=2)  # (B, P, K, D)
-        predicted = predicted / math.sqrt(z_dim)
-
-        # Each gives the candidates' scores (B, P, K, candidates), and which of them is the target (B, P, K).
-        if negatives:
-            scores, target = score_given_negatives(predicted, z, n_crops, negatives)
-        elif self.n_negatives:
-            scores, target = score_shared_negatives(predicted, z, n_crops, self.n_negatives, self.spare)
-        else:
-            scores, target = score_all_frames(predicted, z, n_crops, self.spare)
+        queries = predicted.view(n_speakers, -1, z_dim) / math.sqrt(z_dim)  # (speakers, crops·P·K, D)
+        candidates = z.reshape(n_speakers, -1, z_dim)  # (speakers, crops·T, D)
+        scores = (queries @ candidates.mT).view(batch_size, n_positions, n_steps, -1)  # (B, P, K, crops·T)
         scores = scores.to(z.dtype)  # back to full precision, under autocast
+
+        # Which of them is the target: frame t + k of the prediction's own crop.
+        n_crops = batch_size // n_speakers
+        own_crop = torch.arange(batch_size, device=z.device) % n_crops
+        t = torch.arange(n_positions, device=z.device)
+        k = torch.arange(1, n_steps + 1, device=z.device)
+        future = (t[:, None] + k)[..., None]  # (P, K, 1)
+        target = own_crop.view(-1, 1, 1, 1) * n_frames + future  # (B, P, K, 1)
+
+        if self.n_negatives:  # keep the target's score, then those of the negatives
+            crop, frame = negatives or self.draw_negatives(future, batch_size, n_crops, n_frames)
+            scores = scores.gather(3, torch.cat([target, crop * n_frames + frame], dim=3))
+            target = torch.zeros_like(target)
+        elif self.spare:
+            scores = scores + spare_neighbours(target, n_crops, n_frames, self.spare)
         loss = F.cross_entropy(scores.flatten(0, 2), target.flatten())  # [CPC] eq. 4
 
         with torch.no_grad():
-            target_score = scores.gather(3, target[..., None])[..., 0]
-            best_negative = scores.scatter(3, target[..., None], -torch.inf).amax(3)
-            accuracy = (target_score > best_negative).to(z.dtype).mean((0, 1))
+            best_negative = scores.scatter(3, target, -torch.inf).amax(3, keepdim=True)
+            accuracy = (scores.gather(3, target) > best_negative).to(z.dtype).mean((0, 1, 3))
         return loss, accuracy
 
-
-def score_given_negatives(
-    predicted: Tensor, z: Tensor, n_crops: int, negatives: tuple[Tensor, Tensor]
-) -> tuple[Tensor, Tensor]:
-    """The paper's form, where every step has negatives of its own: scores (B, P, K, 1 + N), the target's first.
-
-    It serves a caller who passes `negatives`, to repeat another program's draw; `spare` does not apply to them.
-    """
-    crop, frame = (index.permute(1, 3, 0, 2) for index in negatives)  # (B, P, K, N)
-    own_crop = torch.arange(len(z), device=z.device)[:, None, None, None]
-    first_crop = own_crop // n_crops * n_crops  # of the same speaker
-
-    positive = z[own_crop, target_frames(predicted)[..., None]]  # (B, P, K, 1, D)
-    negative = z[first_crop + crop % n_crops, frame]  # (B, P, K, N, D)
-    candidates = torch.cat([positive, negative], dim=3)
-    scores = (candidates * predicted[:, :, :, None]).sum(4)
-    return scores, frame.new_zeros(scores.shape[:3], dtype=torch.long)
-
-
-def target_frames(predicted: Tensor) -> Tensor:
-    """For predictions (B, P, K, D), the frame t + k that each is about (P, K)."""
-    _, n_positions, n_steps, _ = predicted.shape
-    t = torch.arange(n_positions, device=predicted.device)
-    k = torch.arange(1, n_steps + 1, device=predicted.device)
-    return t[:, None] + k
+    def draw_negatives(self, future: Tensor, batch_size: int, n_crops: int, n_frames: int) -> tuple[Tensor, Tensor]:
+        """For the targets' frames (P, K, 1): any crop, and a frame counted on from the target, round the crop's end."""
+        shape = (batch_size, *future.shape[:2], self.n_negatives)
+        crop = torch.randint(n_crops, shape, device=future.device)
+        offset = torch.randint(max(n_frames - 1 - 2 * self.spare, 1), shape, device=future.device)
+        return crop, (future + 1 + self.spare + offset) % n_frames
 
 
 def perplexity(counts: Tensor) -> Tensor:
@@ -275,54 +262,15 @@ def perplexity(counts: Tensor) -> Tensor:
 # ---- Our variants ----
 
 
-def score_shared_negatives(
-    predicted: Tensor, z: Tensor, n_crops: int, n_negatives: int, spare: int
-) -> tuple[Tensor, Tensor]:
-    """Scores (B, P, K, 1 + N), the target's first. The K steps share one draw, so K times fewer vectors are fetched."""
-    batch_size, n_positions, n_steps, _ = predicted.shape
-    n_frames = z.shape[1]
-    future = target_frames(predicted)  # (P, K)
-
-    # Draw a crop, and a frame that is clear of all K targets: count on from the last of them, round the crop's end.
-    shape = (batch_size, n_positions, n_negatives)
-    n_clear = max(n_frames - n_steps - 2 * spare, 1)
-    first_clear = future[:, -1:] + spare + 1  # (P, 1)
-    crop = torch.randint(n_crops, shape, device=z.device)
-    frame = (first_clear + torch.randint(n_clear, shape, device=z.device)) % n_frames
-
-    # Fetch the K targets and the N negatives, as rows of the flattened batch.
-    own_crop = torch.arange(batch_size, device=z.device)[:, None, None]
-    first_crop = own_crop // n_crops * n_crops  # of the same speaker
-    positive_rows = own_crop * n_frames + future  # (B, P, K)
-    negative_rows = (first_crop + crop) * n_frames + frame  # (B, P, N)
-    rows = torch.cat([positive_rows, negative_rows], dim=2)
-    candidates = z.flatten(0, 1).index_select(0, rows.flatten()).unflatten(0, rows.shape)  # (B, P, K + N, D)
-
-    # Score them all, and keep for each step its own target and the negatives.
-    scores = predicted @ candidates.mT  # (B, P, K, K + N)
-    positive = scores[..., :n_steps].diagonal(dim1=2, dim2=3)  # (B, P, K)
-    scores = torch.cat([positive[..., None], scores[..., n_steps:]], dim=3)
-    return scores, torch.zeros_like(positive_rows)
-
-
-def score_all_frames(predicted: Tensor, z: Tensor, n_crops: int, spare: int) -> tuple[Tensor, Tensor]:
-    """Scores (B, P, K, crops·T) for all of the speaker's frames, which takes one matrix product and no draw."""
-    batch_size, n_frames, z_dim = z.shape
-    n_speakers = batch_size // n_crops
-    queries = predicted.reshape(n_speakers, -1, z_dim)  # (speakers, crops·P·K, D)
-    candidates = z.reshape(n_speakers, -1, z_dim)  # (speakers, crops·T, D)
-    scores = queries @ candidates.mT
-
-    crop_start = n_frames * torch.arange(n_crops, device=z.device)
-    target = crop_start[:, None, None] + target_frames(predicted)  # (crops, P, K), the same for every speaker
-    if spare:  # a target's neighbours are mostly the same phone, which should not be told from itself
-        column = torch.arange(n_crops * n_frames, device=z.device)
-        target_column = target.view(-1, 1)  # (crops·P·K, 1)
-        distance = (column - target_column).abs()
-        same_crop = column // n_frames == target_column // n_frames
-        neighbour = same_crop & (distance > 0) & (distance <= spare)
-        scores = scores + torch.where(neighbour, -torch.inf, 0.0)
-    return scores.view(*predicted.shape[:3], -1), target.repeat(n_speakers, 1, 1)
+def spare_neighbours(target: Tensor, n_crops: int, n_frames: int, spare: int) -> Tensor:
+    """To add to the scores (B, P, K, crops·T). A target's neighbours are mostly the same phone, so no negatives."""
+    n_speakers = len(target) // n_crops
+    target = target[:n_crops]  # the same for every speaker
+    column = torch.arange(n_crops * n_frames, device=target.device)
+    distance = (column - target).abs()
+    same_crop = column // n_frames == target // n_frames
+    neighbour = same_crop & (distance > 0) & (distance <= spare)
+    return torch.where(neighbour, -torch.inf, 0.0).repeat(n_speakers, 1, 1, 1)
 
 
 class AugmentedConv(nn.Conv1d):
@@ -375,16 +323,3 @@ class OntoSphere(nn.Module):
 
 def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
-
-
-@contextlib.contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode for a while. Afterwards each layer has the mode that it had."""
-    training = [layer for layer in model.modules() if layer.training]
-    for layer in training:
-        layer.training = False
-    try:
-        yield
-    finally:
-        for layer in training:
-            layer.training = True

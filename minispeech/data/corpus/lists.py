@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from ...errors import InputError, warn_of_data
+from ...errors import InputError, warn
 from ...text import nfc
 
 MAX_LINE_CHARACTERS = 100_000
@@ -58,7 +58,7 @@ def read_lines(path: Path) -> list[str]:
     """The lines of a file, with a warning if it is not UTF-8."""
     lines, encoding = decode(path)
     for note in encoding_notes(path, encoding):
-        warn_of_data(note)
+        warn(note)
     return lines
 
 

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...errors import InputError, warn_of_data
+from ...errors import InputError, warn
 from ...text import nfc
 from ..corpus import Corpus, Utterance
 from ..corpus.utterances import split_of
@@ -70,5 +70,5 @@ def _under_own_folder(root: Path, utterances: Sequence[Utterance], keyword: str)
                 f"put the word's recordings in a folder {keyword!r} beside it"
             )
     if len(folders) > 1:
-        warn_of_data(f"{root}: everything in {', '.join(folders[:20])} is taken for {keyword!r}")
+        warn(f"{root}: everything in {', '.join(folders[:20])} is taken for {keyword!r}")
     return untranscribed

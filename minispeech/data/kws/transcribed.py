@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...errors import InputError, warn_of_data
+from ...errors import InputError, warn
 from ...text.lexicon import Lexicon
 from ...text.phonemes import STRESSES
 from ...text.pronounce import MARKS, pronounce
@@ -73,7 +73,7 @@ def _load_sentences(corpus: Corpus, folder: Path | None) -> Clips:
         raise InputError(f"{corpus.title}: every recording is over {SAMPLES / RATE:.1f} s; cut them into sentences")
     if len(clips) < len(corpus.utterances):
         left_out = len(corpus.utterances) - len(clips)
-        warn_of_data(f"{corpus.title}: left out {left_out} recordings, untranscribed or over {SAMPLES / RATE:.1f} s")
+        warn(f"{corpus.title}: left out {left_out} recordings, untranscribed or over {SAMPLES / RATE:.1f} s")
     return clips
 
 
