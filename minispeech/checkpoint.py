@@ -58,8 +58,7 @@ def lock(path: Path, wait: bool = False) -> sqlite3.Connection:
         holder = sqlite3.connect(path, timeout=WEEK_S if wait else 0, check_same_thread=False)
         holder.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
     except sqlite3.Error as error:
-        cause = "another run is using this folder" if "locked" in str(error) else f"cannot be locked ({error})"
-        raise CheckpointError(f"{path.parent}: {cause}; choose another") from None
+        raise CheckpointError(f"{path.parent}: is another run using this folder? ({error}); choose another") from None
     return holder
 
 
@@ -111,6 +110,7 @@ def current(state: dict[str, Any], path: str | Path, task: str | None = None) ->
         raise CheckpointError(f"{path}: not one of our checkpoints; give a file such as RUN/best.pt")
     if task and state["task"] != task:
         raise CheckpointError(f"{path}: a {state['task']} checkpoint; this needs a {task} one")
+    state = {"flags": {}, "rows": {}, "extra": {}, "scores": {}} | state  # which a user may have stripped
     with opening(path):
         if state["format"] > FORMAT:
             raise CheckpointError(f"{path}: format {state['format']} is newer than this version's {FORMAT}; upgrade")
@@ -119,37 +119,33 @@ def current(state: dict[str, Any], path: str | Path, task: str | None = None) ->
 
 def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
     """Format 1, of versions 0.1 and 0.2, kept no flags, and left out the settings that had their first value."""
-    state = {"rows": {}, "extra": {}, "scores": {}} | state
-    task, config = state["task"], state["config"]
-    flags = {}
-    if task in ("cpc", "dcnet", "tts", "kws", "vocoder", "vc"):
-        recipe = config.pop("recipe", None)
-        flags = recipe["defaults"] | {"preset": recipe["preset"]} if recipe else {}
-        for digest in ("data", "data_now", "word_finder"):  # the same corpus now has another digest
-            config.pop(digest, None)
-    if task == "cpc":
-        flags["features"] = config["features"]
+    task, extra = state["task"], state["extra"]
+    first_values: dict[str, dict[str, Any]] = {
+        "tts": {"language": None, "lexicon": {}, "rare_symbols": [], "dotless_i": False},
+        "kws": {"frozen_units": 0},
+    }
+    config = first_values.get(task, {}) | state["config"]
+    recipe = config.get("recipe", {"defaults": {}})
+    flags = recipe.pop("defaults") | recipe  # which leaves the preset
+    renamed = {"architecture": "model", "n_states": "states", "frozen_units": "freeze"}
+    for key in ("language", "keywords", "loss", "features", *renamed):
+        if not isinstance(config.get(key, {}), dict):
+            flags[renamed.get(key, key)] = config[key]
+    for key in ("recipe", "word_finder", "frozen_units", "data", "data_now"):  # the same corpus now has another digest
+        config.pop(key, None)
+    extra.pop("stock", None)  # excerpts of a keyword base's training speech
     if task == "dcnet":
-        flags |= {"rate": config["features"]["rate"], "loss": config["loss"]}
-    if task == "tts":
-        config = {"language": None, "lexicon": {}, "rare_symbols": [], "dotless_i": False} | config
-        flags |= {"model": config["architecture"], "language": config["language"]}
-    if task == "kws":
-        state["extra"].pop("stock", None)  # excerpts of the training speech
-    if task == "kws" and "keywords" in config:
-        state["extra"]["base"] = "shipped" if config.pop("from_base", False) else None
-        flags |= {"keywords": config["keywords"], "states": config["n_states"], "freeze": config.pop("frozen_units", 0)}
+        flags["rate"] = config["features"]["rate"]
+    if "n_states" in config:
+        extra["base"] = "shipped" if config.pop("from_base", False) else None
 
-    if trainer := state.get("trainer"):
-        flags["optimizer"] = trainer["optimizer"].lower()
-        rates = trainer.get("rates", [])
-        trainer.setdefault("more_optimizers", [])
-        trainer.setdefault("outside", [])
-        trainer["schedulers"] = [rate["scheduler"] for rate in rates if "scheduler" in rate]
-        trainer["scaler"] = {}
+    if old := state.get("trainer"):
+        rates = old.get("rates", [])
+        schedulers = [rate["scheduler"] for rate in rates if "scheduler" in rate]
         # The saved rate is a point on the schedule, and of no use, unless a torch scheduler or the script had set it.
-        keeps_rate = trainer["schedulers"] or any(rate.get("moved") for rate in rates)
-        trainer["settings"] = {} if keeps_rate else {0: None}
+        settings = {} if schedulers or any(rate.get("moved") for rate in rates) else {0: None}
+        added = {"more_optimizers": [], "outside": [], "scaler": {}, "schedulers": schedulers, "settings": settings}
+        state["trainer"] = added | old
     return state | {"format": FORMAT, "config": config, "flags": flags}
 
 

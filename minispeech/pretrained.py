@@ -26,7 +26,7 @@ def load(path: str | Path, task: str | None = None) -> dict[str, Any]:
             )
         path = WEIGHTS / SHIPPED[task]
     state = checkpoint.read(path)
-    empty = {"format": checkpoint.FORMAT, "step": 0, "rows": {}, "flags": {}, "extra": {}}
+    empty = {"format": checkpoint.FORMAT, "step": 0}
     with checkpoint.opening(path):
         if "encoder" in state:
             state = empty | _from_vq_cpc(state)

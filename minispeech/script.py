@@ -64,12 +64,12 @@ class Run:
         A resumed run has its own in place of the preset's. So has --init, unless --preset is given.
         """
         args = self._args
-        parameters = inspect.signature(model).parameters
-        defaults = {name: parameter.default for name, parameter in parameters.items() if name not in from_data}
+        keywords = [one for kind in model.__mro__ for one in inspect.signature(kind).parameters.values()][::-1]
+        defaults = {one.name: one.default for one in keywords if one.default is not one.empty}
         config = defaults | dict(self.inherited["model"] if args.keeps_sizes else presets[args.preset])
         for name, value in args.set:
-            if name not in defaults:
-                raise InputError(f"--set {name}: not a setting of {model.__name__}; choose from {', '.join(defaults)}")
+            if name not in defaults or name in from_data:
+                raise InputError(f"--set {name}: unknown, or the data decide it; choose from {', '.join(defaults)}")
             kind = int | float if isinstance(defaults[name], float) else type(defaults[name])
             if defaults[name] is not None and not isinstance(value, kind):
                 raise InputError(f"--set {name}={value}: give a value like the present one, {config[name]!r}")

@@ -22,7 +22,6 @@ Read the class from the top: first the loop's verbs, then one update, then the b
 import atexit
 import contextlib
 import copy
-import dataclasses
 import datetime
 import functools
 import itertools
@@ -33,6 +32,7 @@ import os
 import random
 import signal
 import sys
+import textwrap
 import threading
 import time
 from collections import defaultdict
@@ -51,12 +51,13 @@ from torch.utils.data import DataLoader, Dataset
 from . import checkpoint
 from .checkpoint import CheckpointError
 
-PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 MAKING, TRAINING, VALIDATING, LOADING = 1, 2, 3, 4  # the purposes of random numbers
 SANITY_BATCHES = 2  # validated before the first step
 MAX_SKIPS = 25  # in a row; more than the halvings that take fp16's loss scale from its start to 1
 NUMBERED = "step-????????*.pt"
 RUN_FILES = ("config.json", "log.jsonl", "best.pt", NUMBERED, "samples/*")
+_END = object()
 HAND_IT_OVER = "give the scheduler as the Trainer's `schedule`, and do not step it yourself"
 
 
@@ -103,8 +104,8 @@ class Trainer:
         keep: int = 2,  # of the newest step-N.pt
         tensorboard: bool = False,
     ) -> None:
-        if not (epochs or steps or minutes or validate_only):
-            raise ValueError("give a budget: epochs, steps or minutes")
+        if not (epochs or steps or minutes or validate_only) or schedule_unit not in ("step", "epoch"):
+            raise ValueError('give a budget (epochs, steps or minutes), and a schedule_unit of "step" or "epoch"')
         if higher_is_better is None and not monitor.endswith(("loss", "error")):
             raise ValueError(f"say which way {monitor!r} improves: give higher_is_better=True or False")
         if deterministic:
@@ -129,17 +130,19 @@ class Trainer:
             self.model.train()
 
         # The update.
-        self._optimizers = _as_list(optimizer)
+        self._optimizers = optimizer if isinstance(optimizer, Sequence) else [optimizer]
+        self._optimizer_name = " + ".join(type(each).__name__ for each in self._optimizers)
         self._schedules = schedule if isinstance(schedule, Sequence) else [schedule] * len(self._optimizers)
         self._schedulers = [each for each in dict.fromkeys(self._schedules) if hasattr(each, "optimizer")]
-        self._schedule_unit = {"step": "step", "epoch": "epoch"}[schedule_unit]
+        self._schedule_unit = schedule_unit
         groups = [group for each in self._optimizers for group in each.state_dict()["param_groups"]]
         self._settings = dict(enumerate(groups))  # the rates and the like, as they were given
-        own = set(self.model.parameters())
+        own = set(self.model.parameters())  # an optimiser may train more: a learnt temperature, say
         self._outside = [weight for each in self._optimizers for weight in _weights(each) if weight not in own]
-        for weight in self._outside:  # a learnt temperature, say
-            weight.data = weight.data.to(self.device)
         self._dtype = PRECISIONS[precision]
+        for layer in self.model.modules():
+            if self._dtype and isinstance(layer, nn.RNNBase):
+                layer.forward = functools.partial(_in_float32, self.device.type, layer.forward)
         self._scaler = torch.amp.GradScaler(self.device.type, enabled=precision == "fp16")
         self._accumulate, self._clip_norm, self._clip_value = accumulate, clip_norm, clip_value
 
@@ -155,6 +158,7 @@ class Trainer:
         self._cursor = self._epoch_length = 0  # the epoch's batches over all ranks: those that are done, and all
         self._elapsed_s = 0.0
         self._best = math.inf  # the monitored score times its sign
+        self._waiting, self._is_finite = self._optimizers, True  # for their turn in this update; and how it has gone
         self._skips = 0  # updates in a row that were not finite
         self._signal = 0  # the one that asked us to stop
         self._unsaved = False  # the weights are whole, and newer than last.pt
@@ -163,8 +167,18 @@ class Trainer:
         self._logged: list[tuple[float, dict[str, Tensor]]] = []
         self._board: Any = None
 
-        self._resume = resume
-        self._start(init)
+        # Resume, or else load `init`.
+        state, _ = on_first_rank(find_run, self.out, resume, task)
+        if state:
+            with checkpoint.opening(resume or self.out):
+                self._restore(state, resume or self.out)
+        elif init:
+            self.say(
+                f"loaded the starting weights; left fresh: {_briefly(checkpoint.transfer(self.model, init, rows))}"
+            )
+        elif validate_only:
+            raise CheckpointError(f"{self.out}: has no last.pt to score; give the folder of a run")
+        self._share([*self.model.parameters(), *self.model.buffers(), *self._outside])
         if self.is_writer:
             self._take_folder(notes or {}, tensorboard)
         self.say(f"{sum(weight.numel() for weight in own):,} parameters on {self.world} x {self.device.type}")
@@ -185,8 +199,6 @@ class Trainer:
                     raise RuntimeError("an epoch made no update; it needs batches, then backward(loss) and step()")
                 if self.epoch == epoch and self._spent() < 1:  # the script left its batches, or passed over the last
                     self._move_to(epoch + 1, 0)
-        if self._skips == self.steps_done:
-            raise SystemExit("error: the run made no good update; check the warnings, the data and the learning rate")
         if self.validation_due or self._best == math.inf:
             self.say(f"warning: the last step has no finite {self._monitor} from a validation, so it is not best.pt")
 
@@ -199,7 +211,6 @@ class Trainer:
                 self._buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
             self._closes_update = is_last or (index + 1) % self._accumulate == 0
             self._after_batch = (epoch + 1, 0) if is_last else (epoch, (index + 1) * self.world)
-            self._waiting, self._is_finite = list(self._optimizers), True
             steps_before = self.steps_done
             self._reseed(TRAINING, epoch, index * self.world + self.rank)
             yield _moved(batch, self.device)
@@ -214,27 +225,14 @@ class Trainer:
                         self._save()
             elif self._closes_update and self.world > 1:
                 raise RuntimeError("under torchrun each batch needs a step(); to pass over one, multiply its loss by 0")
-            if self._closes_update and self._signal_agreed:
+            if self._signal_agreed:
                 self._stop()
             if self._spent() >= 1:
                 return
 
-    @contextlib.contextmanager
-    def autocast(self) -> Iterator[None]:
-        """Runs the forward pass in the chosen precision, but recurrent layers in float32.
-
-        cuDNN would run those in fp16 even under bf16, with no loss scale. oneDNN's raise on most CPUs.
-        """
-        is_mixed = self._dtype != torch.float32
-        recurrent = [layer for layer in self.model.modules() if isinstance(layer, nn.RNNBase)] if is_mixed else []
-        for layer in recurrent:  # an attribute hides the class's method until it is deleted
-            layer.forward = functools.partial(self._in_float32, layer.forward)
-        try:
-            with torch.autocast(self.device.type, self._dtype) if is_mixed else contextlib.nullcontext():
-                yield
-        finally:
-            for layer in recurrent:
-                del layer.forward
+    def autocast(self) -> torch.autocast:
+        """Runs the forward pass in the chosen precision. The model's recurrent layers stay in float32."""
+        return torch.autocast(self.device.type, self._dtype, enabled=bool(self._dtype))
 
     def backward(self, loss: Tensor, *, optimizer: Optimizer | None = None) -> None:
         """Add the gradients of `loss`; with `optimizer`, only those of its parameters."""
@@ -255,7 +253,7 @@ class Trainer:
         self._unsaved = False  # an error from here on leaves the weights half updated
         for each in [optimizer] if optimizer else self._waiting:
             self._update(each)
-        self._waiting = [each for each in self._waiting if optimizer and each is not optimizer]
+        self._waiting = [each for each in self._waiting if optimizer not in (None, each)]
         if not self._waiting:
             self._close_update(*self._after_batch)
 
@@ -267,22 +265,19 @@ class Trainer:
     def held_out(self, source: Any) -> Iterator[Any]:
         """This rank's share of the validation batches, the same each time, in evaluation mode with no gradients."""
         at_most = None if self.steps_done or self._validate_only else SANITY_BATCHES
-        if _is_indexed(source):
-            indices = range(len(source))[self.rank : at_most : self.world]
-            batches = (_make(source, (index, 0, 1.0, (0, VALIDATING, 0, index))) for index in indices)
-        else:
-            first, stride = (0, 1) if _is_sharded(source) else (self.rank, self.world)
-            batches = itertools.islice(self._read(source, epoch=0), first, at_most, stride)  # type: ignore[assignment]
+        indices = range(self.rank, operator.length_hint(source), self.world)
+        keys = ((index, 0, 1.0, (0, VALIDATING, 0, index)) for index in indices)
+        batches = (_make(source, key) for key in keys) if _is_indexed(source) else self._read(source, epoch=0)
 
         self._share(self.model.buffers())  # batch statistics differ between ranks; score those that get saved
         modes = {module: module.training for module in self.model.modules()}
         self.model.eval()
+        self._reseed(VALIDATING, self.rank)
         try:
             with torch.no_grad():
-                for index, batch in enumerate(batches):
+                for batch in itertools.islice(batches, at_most):
                     if self._signal:  # torchrun kills 30 s after its SIGTERM, so the save cannot wait
                         self._save() if self.world > 1 else self._stop()
-                    self._reseed(VALIDATING, 0, index * self.world + self.rank)
                     yield _moved(batch, self.device)
         finally:
             for module, training in modes.items():  # parents come first, so a frozen part stays frozen
@@ -313,7 +308,9 @@ class Trainer:
         self._write_training_log()
         self._write_log("valid", scores)
         if self.steps_done:
-            self._step_schedulers("validation", score)
+            for scheduler in self._schedulers:
+                if isinstance(scheduler, ReduceLROnPlateau):
+                    scheduler.step(score)
             self._unsaved = True
             with self._may_fail():
                 self._save(scores, is_best=self._sign * score < self._best)
@@ -331,10 +328,6 @@ class Trainer:
             print(message, file=sys.stderr)
 
     # One update.
-
-    def _in_float32(self, forward: Callable[..., Any], *inputs: Any, **keywords: Any) -> Any:
-        with torch.autocast(self.device.type, enabled=False):
-            return forward(*_moved(inputs, torch.float32), **_moved(keywords, torch.float32))
 
     def _update(self, optimizer: Optimizer) -> None:
         """Average over ranks, unscale, check, clip and step."""
@@ -373,17 +366,13 @@ class Trainer:
         self.steps_done += 1
         self._skips = 0 if self._is_finite else self._skips + 1
         if self._skips:
-            gradients = {name: weight.grad for name, weight in self.model.named_parameters()}
-            bad = [name for name, grad in gradients.items() if grad is not None and not grad.sum().isfinite()]
-            self.say(f"warning: step {self.steps_done} skipped: non-finite gradients in {_briefly(bad)}")
+            self.say(f"warning: step {self.steps_done} skipped, as its loss or a gradient is not finite")
         else:
             self._buffers = []
-        if self._skips >= MAX_SKIPS:
-            raise SystemExit(f"error: {MAX_SKIPS} non-finite updates in a row; lower the learning rate or use fp32")
         self._undo_forward_passes()
         self._scaler.update()
-        self._step_schedulers("step")
-        self._waiting, self._is_finite = list(self._optimizers), True
+        self._step_schedulers("step", self.steps_done)
+        self._waiting, self._is_finite = self._optimizers, True
         self.log(step_seconds=time.monotonic() - self._update_began)
 
         # All ranks decide on the same facts: the latest clock, and any rank's signal.
@@ -391,6 +380,9 @@ class Trainer:
         self._elapsed_s, self._signal_agreed = max(clocks), max(signals)
         self.validation_due = _is_turn(self.steps_done, self._validate_every) or self.validation_due
         self._move_to(epoch, cursor)
+        if self._skips >= MAX_SKIPS or (self._skips == self.steps_done and self._spent() >= 1):
+            self._unsaved = False  # these weights give no finite loss, so last.pt is better as it is
+            raise SystemExit(f"error: {self._skips} non-finite updates in a row; lower the learning rate or use fp32")
 
     def _undo_forward_passes(self) -> None:
         """Drop the gradients; and if no good update followed them, what they did to batch statistics and codebooks."""
@@ -400,18 +392,16 @@ class Trainer:
         for holder in (self.model, *self._optimizers):
             holder.zero_grad()
 
-    def _step_schedulers(self, event: str, *score: float) -> None:
-        """`event` is "step", "epoch" or "validation", which has a score for ReduceLROnPlateau."""
+    def _step_schedulers(self, unit: str, count: int) -> None:
         for scheduler in self._schedulers:
-            if scheduler.optimizer not in self._optimizers or self._counts[scheduler] != _count(scheduler):
-                raise ValueError(f"the scheduler is stepped twice, or is another optimiser's; {HAND_IT_OVER}")
-            if event == ("validation" if isinstance(scheduler, ReduceLROnPlateau) else self._schedule_unit):
-                scheduler.step(*score)
-                self._counts[scheduler] = _count(scheduler)
+            if unit == self._schedule_unit and not isinstance(scheduler, ReduceLROnPlateau):
+                scheduler.step()
+                if getattr(scheduler, "last_epoch", 0) > count:
+                    raise ValueError(f"the scheduler is stepped twice; {HAND_IT_OVER}")
 
     def _move_to(self, epoch: int, cursor: int) -> None:
         if epoch > self.epoch:
-            self._step_schedulers("epoch")
+            self._step_schedulers("epoch", epoch)
             self.validation_due |= not self._validate_every
         self.epoch, self._cursor = epoch, cursor
         self.progress = max(self.progress, self._spent())
@@ -437,11 +427,10 @@ class Trainer:
         indices = range(self._cursor // self.world, count)
 
         def key(index: int) -> tuple[Any, ...]:  # workers run ahead, so progress is that of the batch's own update
-            updates_ahead = index // self._accumulate - self._cursor // self.world // self._accumulate
-            progress = self._spent(updates_ahead, index * self.world - self._cursor)
+            ahead = index - self._cursor // self.world
+            progress = max(self.progress, self._spent(ahead // self._accumulate, ahead * self.world))
             position = index * self.world + self.rank
-            seed = (self._seed, MAKING, epoch, position)
-            return int(order[position % len(order)]), epoch, max(progress, self.progress), seed
+            return int(order[position % len(order)]), epoch, progress, (self._seed, MAKING, epoch, position)
 
         # The keys go through a DataLoader, whose `collate_fn` makes the batch, here or in a worker.
         loader: DataLoader[Any] = DataLoader(
@@ -457,24 +446,26 @@ class Trainer:
 
     def _loaded(self, loader: Iterable[Any]) -> Iterator[tuple[int, Any, bool]]:
         """A resumed epoch is read from its start, and what is done already is dropped."""
-        sharers = 1 if _is_sharded(loader) else self.world
-        self._epoch_length = operator.length_hint(loader) // sharers * self.world
-        first = self._cursor // self.world
-        rounds = zip(*[self._read(loader, self.epoch)] * sharers, strict=False)  # a batch for each rank that shares it
-        with_next = itertools.pairwise(itertools.chain(rounds, [()]))  # only the next can tell that the epoch ends
-        for index, (batches, following) in itertools.islice(enumerate(with_next), first, None):
-            yield index, batches[self.rank % sharers], not following
+        self._epoch_length = operator.length_hint(loader) * self.world
+        batches = itertools.chain(self._read(loader, self.epoch), [_END])  # only the next can tell that the epoch ends
+        for index, (batch, following) in enumerate(itertools.pairwise(batches)):
+            if index >= self._cursor // self.world:
+                yield index, batch, following is _END
 
     def _read(self, loader: Any, epoch: int) -> Iterator[Any]:
         """A loader's batches, with its shuffling and its random transforms seeded."""
-        for part in _parts(loader):
-            if hasattr(part, "set_epoch"):
-                part.set_epoch(epoch)
-        stream = self.rank if _is_sharded(loader) else 0  # ranks that share a loader must see one order
-        self._reseed(LOADING, epoch, 0, stream)
+        parts = [getattr(loader, name, None) for name in ("batch_sampler", "sampler", "dataset")]
+        sharded = [part for part in (*parts, getattr(parts[0], "sampler", None)) if hasattr(part, "set_epoch")]
+        if self.world > 1 and not sharded:
+            raise ValueError(
+                "under torchrun every rank would get the same batches; give the loader a DistributedSampler"
+            )
+        for part in sharded:
+            part.set_epoch(epoch)
+        self._reseed(LOADING, epoch, 0, self.rank)
         for index, batch in enumerate(loader, 1):
             yield batch
-            self._reseed(LOADING, epoch, index, stream)
+            self._reseed(LOADING, epoch, index, self.rank)
 
     def _reseed(self, *key: int) -> None:
         seed = np.random.SeedSequence([self._seed, *key]).generate_state(1).item()
@@ -488,44 +479,29 @@ class Trainer:
 
     # The run folder. Rank 0 alone touches it, so the ranks need no shared file system.
 
-    def _start(self, init: Mapping[str, Any] | None) -> None:
-        """Resume, or else load `init`."""
-        state, _ = on_first_rank(find_run, self.out, self._resume, self._header["task"])
-        if state:
-            with checkpoint.opening(self._resume or self.out):
-                self._restore(state)
-        elif init:
-            fresh = checkpoint.transfer(self.model, init, self._header["rows"])
-            self.say(f"loaded the starting weights; left fresh: {_briefly(fresh)}")
-        elif self._validate_only:
-            raise CheckpointError(f"{self.out}: has no last.pt to score; give the folder of a run")
-        self._share([*self.model.parameters(), *self.model.buffers(), *self._outside])
-        self._counts = {scheduler: _count(scheduler) for scheduler in self._schedulers}
-
-    def _restore(self, state: dict[str, Any]) -> None:
+    def _restore(self, state: dict[str, Any], where: str | Path) -> None:
         saved = state["trainer"]
+        if self._validate_only:
+            state["config"].pop("data", None)  # other data may be scored
         was = state["config"] | {"optimizer": saved["optimizer"]}
-        if self._validate_only:  # other data may be scored
-            was = {key: value for key, value in was.items() if key not in ("data", "optimizer")}
-        changes = differences(was, self._header["config"] | {"optimizer": self._optimizer_name()})
-
-        # The optimisers' moments always come back. Their rates come back too, unless new ones were given.
-        optimizers = [state["optimizer"], *saved["more_optimizers"]]
+        changes = differences(was, self._header["config"] | {"optimizer": self._optimizer_name})
         new_settings = differences(saved["settings"], self._settings, "the optimiser's group ")
         if saved["schedulers"]:  # whose state would bring back the old rate
             changes += new_settings
-        if not self._schedulers and "initial_lr" in state["optimizer"]["param_groups"][0]:
+        if "initial_lr" in state["optimizer"]["param_groups"][0] and not self._schedulers:
             changes.append(f"its scheduler would start again; {HAND_IT_OVER}")
         if changes:
-            raise cannot_resume(self._resume or self.out, changes)
-        for optimizer, old in zip(self._optimizers, optimizers, strict=True) if not self._validate_only else ():
-            groups = optimizer.state_dict()["param_groups"]
+            raise cannot_resume(where, changes)
+
+        # The optimisers' moments always come back. So do their rates, unless new ones were given.
+        for optimizer, old in zip(self._optimizers, [state["optimizer"], *saved["more_optimizers"]], strict=True):
+            given = {"param_groups": optimizer.state_dict()["param_groups"]}
             optimizer.load_state_dict(old)  # which refuses other groups of parameters
             if new_settings:
-                optimizer.load_state_dict(old | {"param_groups": groups})
+                optimizer.load_state_dict(old | given)
+        count = state["step"] if self._schedule_unit == "step" else saved["epoch"]
         for scheduler, old in itertools.zip_longest(self._schedulers, saved["schedulers"]):
-            count = state["step"] if self._schedule_unit == "step" else saved["epoch"]
-            scheduler.load_state_dict(old) if old else setattr(scheduler, "last_epoch", count)
+            scheduler.load_state_dict(old or scheduler.state_dict() | {"last_epoch": count})  # if the script stepped it
         if saved["scaler"]:
             self._scaler.load_state_dict(saved["scaler"])
 
@@ -533,9 +509,8 @@ class Trainer:
         for weight, values in zip(self._outside, saved["outside"], strict=False):
             weight.detach().copy_(values)
         self.steps_done, self.extra = state["step"], state["extra"]
-        self.epoch, self._cursor, self._epoch_length = saved["epoch"], saved["cursor"], saved["epoch_length"]
-        self._elapsed_s = saved["elapsed_s"]
-        self.progress = max(saved["progress"], self._spent())
+        self.epoch, self._cursor = saved["epoch"], saved["cursor"]
+        self.progress, self._elapsed_s = saved["progress"], saved["elapsed_s"]
         is_finished = self._spent() >= 1
         self.validation_due = saved["validation_due"] or self._validate_only or (is_finished and not state["scores"])
         self.say(f"step {self.steps_done}: {'finished; a larger budget continues' if is_finished else 'resuming'}")
@@ -544,8 +519,8 @@ class Trainer:
         """Write config.json, and set aside what came after the step that the run goes on from."""
         (self.out / "samples").mkdir(parents=True, exist_ok=True)
         with contextlib.closing(checkpoint.lock(self.out / ".lock")):
-            if (self.out / "best.pt").exists():
-                self._best = self._sign * checkpoint.load(self.out / "best.pt")["scores"].get(self._monitor, math.nan)
+            for path in self.out.glob("best.pt"):
+                self._best = self._sign * checkpoint.load(path)["scores"].get(self._monitor, self._sign * math.inf)
             self._record = json.dumps(self._header | {"started": time.time(), **notes}, indent=1, default=str)
             log = [_json_line(row) + "\n" for row in read_log(self.out) if row["step"] <= self.steps_done > 0]
             for name, text in (("config.json", self._record), ("log.jsonl", "".join(log))):
@@ -598,7 +573,7 @@ class Trainer:
         self._check_owner()
         first, *more = (optimizer.state_dict() for optimizer in self._optimizers)
         trainer = dict(
-            optimizer=self._optimizer_name(),
+            optimizer=self._optimizer_name,
             more_optimizers=more,
             settings=self._settings,
             schedulers=[scheduler.state_dict() for scheduler in self._schedulers],
@@ -606,7 +581,6 @@ class Trainer:
             outside=self._outside,
             epoch=self.epoch,
             cursor=self._cursor,
-            epoch_length=self._epoch_length,
             elapsed_s=self._elapsed_s,
             progress=self.progress,
             validation_due=self.validation_due,
@@ -626,14 +600,10 @@ class Trainer:
                 checkpoint.save(state, self.out / name)
         self._unsaved = False
         for path in sorted(self.out.glob(NUMBERED), reverse=True)[self._keep :]:
-            if not (self._resume and path.resolve() == Path(self._resume).resolve()):
-                path.unlink()
+            path.unlink()
 
     def _numbered_name(self) -> str:
         return f"step-{self.steps_done:08d}.pt"
-
-    def _optimizer_name(self) -> str:
-        return " + ".join(type(optimizer).__name__ for optimizer in self._optimizers)
 
     def _write_training_log(self) -> None:
         if means := self.mean(self._logged):
@@ -646,12 +616,15 @@ class Trainer:
         where = dict(split=split, step=self.steps_done, epoch=self.epoch, seconds=round(self._elapsed_s, 1))
         with self._may_fail(), (self.out / "log.jsonl").open("a") as file:
             print(_json_line({**where, **values, **where}), file=file)  # no value may replace those four
-        for name, value in values.items() if self._board else ():
-            for index, number in np.ndenumerate(value):  # a vector gets a curve for each element
-                self._board.add_scalar("/".join([split, name, *map(str, index)]), number, self.steps_done)
+        line = f"{split} step {self.steps_done}  {self._spent():.0%}"
+        for name, value in values.items():
+            if isinstance(value, int | float):
+                line += f"  {name} {value:.4g}"
+                if self._board:
+                    self._board.add_scalar(f"{split}/{name}", value, self.steps_done)
+        self.say(line)
+        if self._board:
             self._board.flush()
-        numbers = [f"{name} {value:.4g}" for name, value in values.items() if isinstance(value, int | float)]
-        self.say("  ".join([f"{split} step {self.steps_done}", f"{self._spent():.0%}", *numbers]))
 
     @contextlib.contextmanager
     def _may_fail(self) -> Iterator[None]:
@@ -670,22 +643,20 @@ def find_run(out: Path, resume: str | Path | None, task: str) -> tuple[dict[str,
 
     A run replaces files by name, so a folder in which those are not a run's is refused.
     """
-    record = {}
+    record, last = {}, out / "last.pt"
     with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
         record = dict(json.loads((out / "config.json").read_bytes()))
-    has_last = (out / "last.pt").exists()
+    has_last = last.exists()
     if not record.keys() >= {"task", "config", "rows"}:
-        for path in itertools.chain(*map(out.glob, RUN_FILES[:1] if has_last else RUN_FILES)):
-            raise CheckpointError(
-                f"{path}: no run wrote it, and one would replace it; move it or train elsewhere"
-            )
+        for path in itertools.chain(*map(out.glob, ["config.json"] if has_last else RUN_FILES)):
+            raise CheckpointError(f"{path}: no run wrote it, and one would replace it; move it or train elsewhere")
     if resume and has_last and Path(resume).resolve().parent != out.resolve():
         raise CheckpointError(f"{out}: holds a run already; leave out --resume to go on with it, or choose another")
     if not (resume or has_last):
-        for path in itertools.chain(out.glob(NUMBERED), out.glob("best.pt")):
+        for path in (*out.glob(NUMBERED), *out.glob("best.pt")):
             raise CheckpointError(f"{out}: has no last.pt; go on with --resume {path}, or choose another folder")
         return None, {}
-    state = checkpoint.load(resume or out / "last.pt", task)
+    state = checkpoint.load(resume or last, task)
     if "trainer" not in state:
         raise CheckpointError(f"{resume or out}: holds weights but no training state; use --init, and another --out")
     return state, record
@@ -762,14 +733,10 @@ def _gather(items: Iterable[Any]) -> list[Any]:
 def _average_gradients(weights: list[Tensor]) -> None:
     """Ranks may have run different branches. Each sends zeros where only others have a gradient."""
     reached = set(_gather(index for index, weight in enumerate(weights) if weight.grad is not None))
-    weights = [weights[index] for index in sorted(reached)]
-    if not weights:
-        return
-    own = [torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense() for weight in weights]
-    message = torch.cat([gradient.flatten() for gradient in own]) / dist.get_world_size()
-    dist.all_reduce(message)
-    for weight, gradient, mean in zip(weights, own, message.split(list(map(torch.numel, own))), strict=True):
-        weight.grad = gradient.copy_(mean.view_as(gradient))
+    for index in sorted(reached):
+        weight = weights[index]
+        weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad / dist.get_world_size()
+        dist.all_reduce(weight.grad)
 
 
 # Batches.
@@ -795,22 +762,13 @@ def _leave_process_group(worker: int) -> None:
 
 def _is_indexed(source: Any) -> bool:
     """Whether any batch of `source` can be had by its number. If not, it is a loader, which is read in its order."""
-    if isinstance(source, Dataset) and not hasattr(source, "batch"):
+    if isinstance(source, Dataset):
         raise TypeError("a Dataset's items are not batches; give DataLoader(dataset, batch_size=N)")
     return hasattr(source, "batch") or hasattr(source, "__getitem__")
 
 
-def _parts(loader: Any) -> list[Any]:
-    parts = [getattr(loader, name, None) for name in ("batch_sampler", "sampler", "dataset")]
-    return [*parts, getattr(parts[0], "sampler", None)]
-
-
-def _is_sharded(loader: Any) -> bool:
-    return any(hasattr(part, "num_replicas") for part in _parts(loader))  # as a DistributedSampler has
-
-
 def _moved(batch: Any, target: torch.device | torch.dtype) -> Any:
-    """Call `to` on every tensor in a batch. Containers keep their type."""
+    """Call `to` on all in a batch that has it, through tuples, lists and dicts, which keep their type."""
     if hasattr(batch, "to"):
         return batch.to(target)
     if isinstance(batch, tuple | list):
@@ -818,35 +776,28 @@ def _moved(batch: Any, target: torch.device | torch.dtype) -> Any:
     if isinstance(batch, dict):
         batch = copy.copy(batch)
         batch.update({name: _moved(part, target) for name, part in batch.items()})
-    elif dataclasses.is_dataclass(batch):
-        batch = copy.copy(batch)
-        for field in dataclasses.fields(batch):  # this way serves a frozen one too
-            object.__setattr__(batch, field.name, _moved(getattr(batch, field.name), target))
     return batch
 
 
 # Small things.
 
 
-def _as_list(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, Sequence) else [value]
+def _in_float32(device_type: str, forward: Callable[..., Any], *inputs: Any, **keywords: Any) -> Any:
+    """For recurrent layers. cuDNN would run them in fp16 even under bf16, with no loss scale; oneDNN's mostly raise."""
+    with torch.autocast(device_type, enabled=False):
+        return forward(*_moved(inputs, torch.float32), **_moved(keywords, torch.float32))
 
 
 def _weights(optimizer: Optimizer) -> list[Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
-def _count(scheduler: Any) -> int | None:
-    return getattr(scheduler, "last_epoch", None)
-
-
 def _is_turn(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
 
 
-def _briefly(names: Sequence[str], at_most: int = 6) -> str:
-    more = f" and {len(names) - at_most} more" if len(names) > at_most else ""
-    return ", ".join(names[:at_most]) + more or "nothing"
+def _briefly(names: Iterable[str]) -> str:
+    return textwrap.shorten(", ".join(names), 400) or "nothing"
 
 
 def _as_json(value: Any) -> Any:

@@ -1,4 +1,3 @@
-import copy
 import errno
 import json
 import os
@@ -15,9 +14,8 @@ from torch import nn
 from minispeech import checkpoint
 from minispeech import trainer as trainer_module
 from minispeech.checkpoint import CheckpointError
-from minispeech.optim import OPTIMIZERS, make_optimizer, make_schedule
-from minispeech.training import folder as folders
-from minispeech.training.logs import read_log
+from minispeech.optim import OPTIMIZERS, make_optimizer
+from minispeech.trainer import read_log
 
 close = torch.testing.assert_close
 
@@ -29,7 +27,6 @@ class Crash(Exception):
 def crash_at(step):
     def on_step(trainer):
         if trainer.steps_done == step:
-            trainer.close()
             raise Crash
 
     return on_step
@@ -41,7 +38,7 @@ def launch(*runs, ranks=1):
         toy.__file__,
         *(json.dumps(r, default=str) for r in runs),
     ]
-    return subprocess.run(command, capture_output=True, text=True, timeout=200)
+    return subprocess.run(command, capture_output=True, text=True, timeout=200, start_new_session=True)
 
 
 def steps_logged(folder, split):
@@ -63,28 +60,6 @@ def test_every_optimiser_learns_and_resumes_exactly(tmp_path, name):
     assert last < 0.8 * first
 
 
-def test_soap_needs_fewer_updates_than_adam_on_correlated_inputs():
-    x = torch.randn(256, 32) * torch.logspace(0, -2, 32) @ torch.linalg.qr(torch.randn(32, 32))[0]
-    y, losses = x @ torch.randn(32, 32), {}
-    for name in ("adam", "soap"):
-        model = nn.Linear(32, 32)
-        optimizer = make_optimizer(model, name, 0.05)
-        for _ in range(100):
-            optimizer.zero_grad()
-            (loss := (model(x) - y).square().mean()).backward()
-            optimizer.step()
-        losses[name] = loss.item()
-    assert losses["soap"] < 0.5 * losses["adam"]
-
-
-def test_schedules():
-    assert [make_schedule("constant", 4)(step, 0.0) for step in range(5)] == [0.25, 0.5, 0.75, 1, 1]
-    assert make_schedule("constant", 1000)(3, 0.1) == 1  # a short budget shortens the warm-up
-    assert [make_schedule("milestones", factor=0.1)(0, s) for s in (0.4, 0.5, 0.8)] == pytest.approx([1, 0.1, 0.01])
-    assert [make_schedule("step", every_steps=10)(step, 0) for step in (9, 10, 25)] == [1, 0.5, 0.25]
-    assert [make_schedule("cosine")(0, s) for s in (0, 0.5, 1)] == pytest.approx([1, 0.505, 0.01])
-
-
 def test_kill_9_with_workers_resumes_exactly_and_no_batch_repeats(tmp_path):
     whole = toy.run(tmp_path / "whole", steps=15)
     options = dict(out=tmp_path / "killed", steps=15, save_every=2, workers=2)
@@ -94,16 +69,10 @@ def test_kill_9_with_workers_resumes_exactly_and_no_batch_repeats(tmp_path):
     assert torch.load(tmp_path / "killed.0")["seen"] == whole.seen[8:] and len(set(whole.seen)) == 15
 
 
-def test_the_death_of_a_worker_changes_nothing(tmp_path, capsys):
-    def kill_workers(trainer):
-        for process in trainer._feeder.workers.pool._processes.values() if trainer.steps_done == 2 else ():
-            process.terminate()
-
-    assert (
-        toy.run(tmp_path / "a", steps=15, workers=1, on_step=kill_workers).seen
-        == toy.run(tmp_path / "b", steps=15).seen
-    )
-    assert "worker died" in capsys.readouterr().err
+def test_a_signal_to_the_whole_process_group_spares_the_workers(tmp_path):
+    stopped = launch(dict(out=tmp_path, steps=15, workers=1, signal_at=(3, "SIGTERM"), to_group=True))
+    assert stopped.returncode == 143 and "Traceback" not in stopped.stderr
+    assert checkpoint.load(tmp_path / "last.pt")["step"] == 3
 
 
 @pytest.mark.parametrize("name, code", [("SIGINT", 130), ("SIGTERM", 143)])
@@ -117,7 +86,7 @@ def test_signals_save_first(tmp_path, name, code):
     assert steps_logged(tmp_path / "a", "valid") == [0, 6, 9]  # the validation that was due is not lost
 
 
-def test_minutes_count_start_up_and_resume_with_what_was_left(tmp_path, monkeypatch):
+def test_minutes_are_training_time_and_resume_with_what_was_left(tmp_path, monkeypatch):
     clock = [100.0]
     monkeypatch.setattr(trainer_module.time, "monotonic", lambda: clock[0])
 
@@ -125,12 +94,11 @@ def test_minutes_count_start_up_and_resume_with_what_was_left(tmp_path, monkeypa
         clock[0] += 1
 
     with pytest.raises(SystemExit):
-        toy.run(tmp_path, minutes=1, started=90.0, on_step=tick, signal_at=(20, "SIGTERM"))
+        toy.run(tmp_path, minutes=1, on_step=tick, signal_at=(20, "SIGTERM"))
     clock[0] += 5000
     steps = toy.run(tmp_path, minutes=1, on_step=tick).steps_done
-    assert 44 <= steps <= 50
+    assert 60 <= steps <= 62
     assert toy.run(tmp_path, minutes=1, on_step=tick).steps_done == steps
-    assert toy.run(tmp_path / "late", minutes=1, started=clock[0] - 600).steps_done == 1
 
 
 def test_a_larger_budget_continues_and_progress_never_falls(tmp_path):
@@ -143,6 +111,7 @@ def test_a_larger_budget_continues_and_progress_never_falls(tmp_path):
 def test_best_newest_and_an_older_checkpoint(tmp_path):
     options = dict(steps=6, validate_every=1, keep=3, monitor="given", scores=[9, 3, 1, 7, 4, 5, 2])
     toy.run(tmp_path / "high", higher_is_better=True, **options)
+    options["higher_is_better"] = False
     toy.run(low := tmp_path / "low", **options)
     assert [checkpoint.load(tmp_path / run / "best.pt")["step"] for run in ("high", "low")] == [3, 2]
     assert sorted(path.name for path in low.glob("step-*")) == [f"step-0000000{n}.pt" for n in (4, 5, 6)]
@@ -172,16 +141,23 @@ def test_two_live_runs_cannot_share_a_folder(tmp_path):
         toy.run(tmp_path, steps=2, on_step=lambda _: toy.run(tmp_path, steps=2))
 
 
-def test_a_damaged_checkpoint_costs_one_interval(tmp_path, capsys):
+def test_a_damaged_checkpoint_is_refused_and_an_older_one_goes_on(tmp_path):
     toy.run(tmp_path, steps=6, save_every=2)
     expected = weights(tmp_path / "last.pt")
     data = bytearray((tmp_path / "last.pt").read_bytes())
     data[data.index(expected["net.0.weight"].numpy().tobytes())] ^= 1  # one bit, which torch would not notice
     (tmp_path / "last.pt").write_bytes(data)
-    (tmp_path / "step-00000006.pt").write_bytes(data[:999])
-    assert len(toy.run(tmp_path, steps=6, save_every=2).seen) == 2
+    with pytest.raises(CheckpointError, match="last.pt: damaged"):
+        toy.run(tmp_path, steps=6)
+    assert len(toy.run(tmp_path, steps=6, resume=tmp_path / "step-00000004.pt").seen) == 2
     close(weights(tmp_path / "last.pt"), expected, rtol=0, atol=0)
-    assert "last.pt is damaged" in capsys.readouterr().err
+
+
+def test_a_folder_that_has_lost_last_pt_is_not_started_afresh(tmp_path):
+    toy.run(tmp_path, steps=2)
+    (tmp_path / "last.pt").unlink()
+    with pytest.raises(CheckpointError, match="--resume .*step-00000002.pt"):
+        toy.run(tmp_path, steps=4)
 
 
 def test_a_full_disk_keeps_the_last_checkpoint_and_the_run(tmp_path, monkeypatch, capsys):
@@ -192,28 +168,31 @@ def test_a_full_disk_keeps_the_last_checkpoint_and_the_run(tmp_path, monkeypatch
         if trainer.steps_done == 3:
             monkeypatch.setattr(os, "fsync", full)
         if trainer.steps_done == 5:
-            assert checkpoint.load(tmp_path / "last.pt")["step"] == 2 and not (tmp_path / ".partial").exists()
+            assert checkpoint.load(tmp_path / "last.pt")["step"] == 2 and not any(tmp_path.glob(".partial*"))
             monkeypatch.undo()
 
     toy.run(tmp_path, steps=6, save_every=2, on_step=on_step)
-    assert "step 4 (No space left" in capsys.readouterr().err and checkpoint.load(tmp_path / "last.pt")["step"] == 6
+    assert (
+        "No space left on device: '" + str(tmp_path / "last.pt") in capsys.readouterr().err
+        and checkpoint.load(tmp_path / "last.pt")["step"] == 6
+    )
 
 
 def fill_the_disk_once(monkeypatch, name):
-    write = folders.write_atomically
+    save = checkpoint.save
 
-    def full(path, data):
+    def full(state, path):
         if path.name == name:
             monkeypatch.undo()
             raise OSError(errno.ENOSPC, "No space left on device")
-        write(path, data)
+        save(state, path)
 
-    monkeypatch.setattr(folders, "write_atomically", full)
+    monkeypatch.setattr(checkpoint, "save", full)
 
 
 def test_a_best_checkpoint_that_was_written_before_the_disk_filled_stays(tmp_path, monkeypatch):
     fill_the_disk_once(monkeypatch, "step-00000002.pt")
-    toy.run(tmp_path, steps=3, validate_every=1, monitor="given", scores=[9, 5, 3, 4])
+    toy.run(tmp_path, steps=3, validate_every=1, monitor="given", higher_is_better=False, scores=[9, 5, 3, 4])
     assert checkpoint.load(tmp_path / "best.pt")["step"] == 2
 
 
@@ -232,8 +211,7 @@ def test_a_non_finite_step_leaves_no_trace(tmp_path, capsys):
     toy.run(tmp_path, steps=4, poison=[3], save_every=1, keep=9)
     assert same_weights(tmp_path / "step-00000002.pt", tmp_path / "step-00000003.pt")
     assert not same_weights(tmp_path / "step-00000003.pt", tmp_path / "last.pt")
-    assert "step 3 skipped: loss nan, non-finite gradients in net.0.weight" in capsys.readouterr().err
-    assert all(row["loss"] > 0 for row in read_log(tmp_path))
+    assert "step 3 skipped" in capsys.readouterr().err
 
 
 def test_a_run_of_non_finite_steps_stops(tmp_path):
@@ -302,38 +280,16 @@ def test_logs(tmp_path, capsys):
     assert len(logged) == 2 and [event.value for event in board.Scalars("train/loss")] == pytest.approx(logged)
     assert json.loads((tmp_path / "config.json").read_text("utf-8"))["who"] == "Zoë"
     printed = capsys.readouterr().err
-    assert "544 parameters" in printed and "train step 4  00:00 left" in printed and "\r" not in printed
+    assert "544 parameters" in printed and "train step 4  100%" in printed and "\r" not in printed
 
 
 def test_the_trainer_copies_out(tmp_path):
     (tmp_path / "mine").mkdir()
     for name in ("trainer.py", "checkpoint.py"):
         shutil.copy(ROOT / "minispeech" / name, tmp_path / "mine")
-    shutil.copytree(ROOT / "minispeech/training", tmp_path / "mine/training")
     example = trainer_module.__doc__.split("\n\n")[1].replace("1000", "3")
     setup = "import sys, torch; sys.modules['minispeech'] = None; from mine.trainer import Trainer\n"
     setup += "model = torch.nn.Linear(2, 2); optimizer = torch.optim.SGD(model.parameters())\n"
     setup += "train_set = valid_set = [(torch.ones(3, 2), torch.ones(3, 2))]\nif True:\n"
     subprocess.run([sys.executable, "-c", setup + example], cwd=tmp_path, check=True)
     assert checkpoint.load(tmp_path / "run/best.pt")["step"] == 3
-
-
-def test_soap_takes_a_closure_and_channels_last_weights():
-    x = torch.randn(4, 16, 5, 5)
-    plain = nn.Sequential(nn.Conv2d(16, 64, 3), nn.Conv2d(64, 16, 3), nn.Conv2d(16, 2, 1))  # each way of updating
-    last = copy.deepcopy(plain).to(memory_format=torch.channels_last)
-    plain_optimizer, last_optimizer = (make_optimizer(model, "soap", 0.01, weight_decay=0.1) for model in (plain, last))
-
-    def closure():
-        plain_optimizer.zero_grad()
-        (loss := plain(x).square().mean()).backward()
-        return loss
-
-    losses = []
-    for _ in range(6):
-        losses.append(plain_optimizer.step(closure).item())
-        for source, target in zip(plain.parameters(), last.parameters(), strict=True):
-            target.grad = torch.empty_like(target).copy_(source.grad)
-        last_optimizer.step()
-    close(last.state_dict(), plain.state_dict())
-    assert len(set(losses)) == 6 and not last[0].weight.is_contiguous()

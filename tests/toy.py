@@ -28,6 +28,7 @@ def fixed(parts):
 
 def run(out, parts=0, name="adam", poison=(), signal_at=None, on_step=None, width=16, scores=None, **options):
     """With `parts`, a deterministic model on fixed data; else dropout, batch norm, a codebook and random batches."""
+    send = os.killpg if options.pop("to_group", False) else os.kill
     torch.manual_seed(0 if parts else int(os.environ.get("RANK", 0)))
     middle = [] if parts else [nn.BatchNorm1d(width), nn.Dropout(0.2)]
     model = nn.ModuleDict(dict(net=nn.Sequential(nn.Linear(16, width), *middle, nn.Tanh(), nn.Linear(width, 16))))
@@ -53,7 +54,7 @@ def run(out, parts=0, name="adam", poison=(), signal_at=None, on_step=None, widt
             loss = (y - x).square().mean() + (0 if parts else model["codes"](y.float())[1])
             trainer.backward(loss)
             if signal_at and signal_at[0] == step and last_rank:
-                os.kill(os.getpid(), getattr(signal, signal_at[1]))
+                send(os.getpid(), getattr(signal, signal_at[1]))
             trainer.step()
             trainer.log(loss=loss)
             if on_step:

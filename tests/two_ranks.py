@@ -1,4 +1,4 @@
-"""What each of two ranks does for test_ordinary.py, in the working folder."""
+"""What each of two ranks does for test_trainer_uses.py, in the working folder."""
 
 import os
 import signal
@@ -35,22 +35,24 @@ def start(out, wrap=lambda model: model, **options):
 
 
 def main():
-    found = {}
-    for name in ("plain", "sampler"):
-        trainer, model, _ = start(name, epochs=1, accumulate=3)
-        order = dict(shuffle=True) if name == "plain" else dict(sampler=DistributedSampler(range(12)))
-        found[name] = []
-        for _ in trainer.epochs():
-            for numbers in trainer.batches(DataLoader(range(12), 2, **order)):
-                found[name] += numbers.tolist()
-                trainer.backward(model(X, 0))
-                trainer.step()
+    found = {"numbers": []}
+    trainer, model, _ = start("sampler", epochs=1, accumulate=2)
+    for _ in trainer.epochs():
+        for numbers in trainer.batches(DataLoader(range(12), 2, sampler=DistributedSampler(range(12)))):
+            found["numbers"] += numbers.tolist()
+            trainer.backward(model(X, 0))
+            trainer.step()
+
+    for name, source in {"unshared": DataLoader(range(12), 2), "passed over": [X, X]}.items():
+        trainer, _, _ = start(name, epochs=1)
+        try:
+            [list(trainer.batches(source)) for _ in trainer.epochs()]
+        except (ValueError, RuntimeError) as error:
+            found[name] = str(error)
 
     trainer, model, scale = start("branches", DistributedDataParallel, steps=3)
     for _ in trainer.epochs():
         for x in trainer.batches([X, X]):
-            if trainer.rank == 1 and trainer.steps_done == 1:
-                continue
             trainer.backward(scale * trainer.model(x, trainer.rank))
             trainer.step()
             if trainer.validation_due:
@@ -62,10 +64,9 @@ def main():
         for _ in trainer.epochs():
             for x in trainer.batches([X, X]):
                 trainer.backward(model(x, 0))
+                if trainer.rank == 1:
+                    os.kill(os.getpid(), signal.SIGTERM)
                 trainer.step()
-                for _ in trainer.held_out([X] * 5):
-                    if trainer.rank == 1:
-                        os.kill(os.getpid(), signal.SIGTERM)
     except SystemExit as stop:
         found["stopped"] = stop.code
     torch.save(found, f"rank{trainer.rank}.pt")
