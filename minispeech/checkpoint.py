@@ -123,6 +123,7 @@ def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
     first_values: dict[str, dict[str, Any]] = {
         "tts": {"language": None, "lexicon": {}, "rare_symbols": [], "dotless_i": False},
         "kws": {"frozen_units": 0},
+        "dcnet": {"passes": 1, "silence_db": 40.0},
     }
     config = first_values.get(task, {}) | state["config"]
     recipe = config.get("recipe", {"defaults": {}})
@@ -136,6 +137,7 @@ def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
     extra.pop("stock", None)  # excerpts of a keyword base's training speech
     if task == "dcnet":
         flags["rate"] = config["features"]["rate"]
+        config["model"] = {"denoise": False, "find_solos": False} | config["model"]
     if "n_states" in config:
         extra["base"] = "shipped" if config.pop("from_base", False) else None
 

@@ -62,7 +62,8 @@ def _from_deep_clustering(weights: dict[str, Any], statistics: Path) -> dict[str
     )
     n_fft = 2 * (n_bins - 1)
     features = dict(rate=8000, n_fft=n_fft, hop=n_fft // 4, normalise=False)
-    config = dict(model=model, features=features, n_speakers=2, loss="classic")
+    model |= {"denoise": False, "find_solos": False}
+    config = dict(model=model, features=features, n_speakers=2, loss="classic", silence_db=40.0, passes=1)
     return dict(task="dcnet", config=config, flags={"rate": 8000}, model=weights | _read_cmvn(statistics, n_bins))
 
 

@@ -13,39 +13,35 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from numpy.lib.stride_tricks import sliding_window_view
 
 from . import audio, checkpoint, pretrained
-from .data import dcnet as mixtures
-from .data.corpus import read_corpus
-from .data.spectra import Spectra
-from .errors import InputError, warn
+from .data.corpus import Corpus, read_corpora
+from .data.dcnet import Mixtures, Spectra, load, load_sounds
+from .errors import InputError
 from .features import power
 from .metrics import si_sdr_improvement
-from .models.dcnet import DCNet, Heads, bin_weights, cluster, loudest
+from .models.dcnet import DCNet, active_bins, cluster, loudest
 from .pictures import save_picture
-
-__all__ = ["Separator", "Window", "WindowSeparator", "evaluate"]
 
 WINDOW_S = 4.1
 OVERLAP_S = 0.75
 ANCHOR_S = 1.0
 RIVAL_WEIGHT = 0.5  # how much the other speakers in a piece count against it as an anchor
 MAX_SPEAKERS = 6  # every order of the outputs is tried in each window
-MAX_PASSES = 8
-CARRIED_SHARE = 0.25  # the top part of the heard band, whose masks serve for all that lies above it
+TOP_BAND = 0.75  # of the heard band: the masks from here up serve for all that the model does not hear
 SOLO_SMOOTHING_S = 0.75
 SOLO_RANGE = (0.5, 0.8)  # of its probability: a frame begins to go to one speaker whole, and wholly does
 SWITCH_COST_S = 0.5  # of speech that is clearly another's, which it takes to hand a solo over to them
-TEST_MIXTURE_S = 4.0
-DEFAULT_SNR_DB = 10.0
 
 
 class Window(NamedTuple):
-    """What `WindowSeparator` gives. The speakers come in no particular order."""
+    """A few seconds, separated. The speakers come in no particular order."""
 
     outputs: np.ndarray  # (K, samples)
-    masks: np.ndarray  # (K, T, bins), of the first pass
+    masks: np.ndarray  # (K, T, bins)
+    energy: np.ndarray  # (T, bins), of the mixture
+    embeddings: np.ndarray  # (T·F, D)
     solo: np.ndarray | None  # (T,): the probability that one person talks alone there, if the model can tell
 
 
@@ -55,123 +51,172 @@ class WindowSeparator:
     `config` is a checkpoint's.
     """
 
-    def __init__(
-        self,
-        model: DCNet,
-        config: dict[str, Any],
-        *,
-        speakers: int | None = None,
-        hard: bool = False,
-        seed: int = 0,
-        passes: int = 1,
-    ) -> None:
-        self._model = model
-        self._spectra = Spectra(**config["features"])
-        self._loss = config["loss"]
-        self._speakers = speakers or config["n_speakers"]
-        self._hard = hard
-        self._seed = seed
-        self._passes = passes
-
-    def __call__(self, wave: Tensor) -> Window:
-        """Separate (samples,), which lie on the model's device."""
-        masks, heads = self._masks(wave)
-        solo = None if heads.solo_logits is None else heads.solo_logits[0].sigmoid().cpu().numpy()
-        total = self._spectra.apply_masks(masks, wave).cpu().numpy()
-
-        # Frames that lie elsewhere make other mistakes, so the mean of several passes is better than one.
-        for index in range(1, self._passes):
-            shift = index * self._spectra.hop // self._passes
-            shifted = F.pad(wave, (shift, 0))
-            shifted_masks, _ = self._masks(shifted)
-            outputs = self._spectra.apply_masks(shifted_masks, shifted)[:, shift:].cpu().numpy()
-            total += outputs[_matching_order(total, outputs)]
-        return Window(total / self._passes, masks.cpu().numpy(), solo)
+    def __init__(self, model: DCNet, config: dict[str, Any], hard: bool = False, seed: int = 0) -> None:
+        self.model = model
+        self.config = config
+        self.spectra = Spectra(**config["features"])
+        self.hard = hard
+        self.seed = seed
 
     @torch.no_grad()
-    def _masks(self, wave: Tensor) -> tuple[Tensor, Heads]:
-        """(samples,) -> masks (K, T, bins), and the predictions that gave them, as a batch of one."""
-        spectrum = self._spectra.stft(wave)[None]  # (1, T, bins)
-        heads = self._model(self._spectra.features(spectrum), all_heads=True)
-        weights = bin_weights(self._spectra.pool(spectrum), self._loss, heads.gains)[0]  # (T, F)
-        masks = cluster(heads.embeddings[0], weights.flatten(), self._speakers, self._hard, self._seed)
-        masks = masks.unflatten(1, weights.shape)  # (K, T, F)
-        if heads.gains is not None:
-            masks = masks * (heads.gains.round() if self._hard else heads.gains)
-        return self._spectra.spread(masks), heads
+    def __call__(self, wave: np.ndarray) -> Window:
+        """The method: a spectrum, its embeddings, their clusters as masks, and back to waves."""
+        mixture = torch.as_tensor(wave, device=self.model.mean.device)
+        spectrum = self.spectra.stft(mixture)
+        energy = power(spectrum) + 1e-20
+        bands = self.spectra.bands(mixture.device)
+        (embeddings,), gains, solo_logits = self.model(self.spectra.features(spectrum), all_heads=True)
+        gains = 1 if gains is None else gains[0]
 
-    def picture(self, path: str | Path, wave: Tensor) -> None:
+        # K-means weighs the bins as the loss did: by the magnitude of their speech, or as active or silent.
+        weights = gains * torch.sqrt(energy @ bands.T)  # (T, F)
+        if self.config["loss"] == "classic":
+            weights = active_bins(weights, self.config["silence_db"])
+        masks = cluster(embeddings, weights, self.config["n_speakers"], self.hard, self.seed)
+        masks = masks * gains @ bands
+        if self.hard:
+            masks = masks.round()
+
+        outputs = self.spectra.apply_masks(masks, mixture)
+        solo = None if solo_logits is None else solo_logits[0].sigmoid().numpy(force=True)
+        return Window(*(x.numpy(force=True) for x in (outputs, masks, energy, embeddings)), solo)
+
+    def averaged(self, wave: np.ndarray, passes: int) -> Window:
+        """Frames that lie elsewhere make other mistakes, so the mean of several passes' outputs is better than one."""
+        first = self(wave)
+        total = first.outputs
+        for index in range(1, passes):
+            shift = index * self.spectra.hop // passes
+            outputs = self(np.pad(wave, (shift, 0))).outputs[:, shift:]
+            total += outputs[matching_order(total, outputs)]
+        total /= passes
+        return first
+
+    def picture(self, path: str | Path, wave: np.ndarray) -> None:
         """Draw the spectrogram of (samples,), its masks, and the embeddings' principal components as colours."""
-        masks, heads = self._masks(wave)
-        embeddings = heads.embeddings[0]
-        magnitude = self._spectra.stft(wave).abs()
-        decades = torch.log10(magnitude / (magnitude.max() + 1e-20) + 1e-3)
-        shade = (1 + decades / 3).clamp(0, 1)  # 60 dB from black to white
-
+        _, masks, energy, embeddings, _ = self(wave)
+        bels = np.log10(energy / energy.max())
+        shade = np.interp(bels, (-6, 0), (0, 1))  # 60 dB from black to white
         centred = embeddings - embeddings.mean(0)
-        _, axes = torch.linalg.eigh((centred.T @ centred).cpu())
-        components = centred @ axes[:, -3:].to(centred)  # (T·F, 3), or fewer if D is less
-        colours = torch.sigmoid(1.5 * components / (components.std(0) + 1e-9))
-        colours = F.pad(colours, (0, 3 - colours.shape[1])).T.unflatten(1, (len(shade), -1))  # (RGB, T, F)
-        colours = self._spectra.spread(colours) * shade
-        save_picture(Path(path), shade, *(masks * shade), colours.permute(1, 2, 0))
+        components = np.linalg.svd(centred, full_matrices=False)[0].T
+        rgb = components.take([0, 1, 2], 0, mode="wrap") / components.std()
+        colours = np.interp(rgb, (-2, 2), (0, 1)).reshape(3, len(shade), -1)  # (RGB, T, F)
+        colours = shade * colours.repeat(self.spectra.band_widths, 2)
+        save_picture(Path(path), *map(torch.tensor, [shade, *(masks * shade), np.dstack(colours)]))
 
 
-def _matching_order(known: np.ndarray, outputs: np.ndarray) -> list[int]:
-    """The order of `outputs` that agrees best with `known`. Both are (K, samples)."""
-    agreement = known @ outputs.T  # (K, K)
-    rows = range(len(known))
-    return list(max(itertools.permutations(rows), key=lambda order: agreement[rows, order].sum()))
+def matching_order(known: np.ndarray, outputs: np.ndarray) -> list[int]:
+    """The order of `outputs` (K, samples) that agrees best with what is `known` of their start."""
+    n_speakers, n_known = known.shape
+    agreement = known @ outputs[:, :n_known].T  # (K, K)
+    orders = map(list, itertools.permutations(range(n_speakers)))
+    return max(orders, key=lambda order: agreement[:, order].trace())
 
 
-class _Anchors:
-    """For each speaker, the second of the recording so far that is most theirs. Silence displaces none."""
+class Tracker:
+    """Separates a recording's overlapping windows at the model's rate, and keeps each speaker on one output.
 
-    def __init__(self, n_speakers: int, n_samples: int, hop: int) -> None:
-        self.hop = hop
-        self.mixtures = np.zeros((n_speakers, n_samples), np.float32)
-        self.outputs = np.zeros((n_speakers, n_speakers, n_samples), np.float32)  # what each one was separated into
+    Embeddings of different windows cannot be compared. So each window but the first is heard after an anchor for each
+    speaker, the second so far that is most theirs, and its outputs are ordered to agree with what the anchors and the
+    overlap gave before. Silence displaces no anchor.
+    """
+
+    def __init__(self, separate: WindowSeparator, n_speakers: int, passes: int) -> None:
+        self.separate = separate
+        self.passes = passes
+        self.hop = separate.spectra.hop
+        self.frames_per_s = separate.spectra.rate / self.hop
+        self.size, overlap, self.anchor = (int(s * self.frames_per_s) for s in (WINDOW_S, OVERLAP_S, ANCHOR_S))
+        self.step = self.size - overlap  # all in frames
+
+        self.anchors = np.zeros((n_speakers, 1 + n_speakers, self.anchor * self.hop), np.float32)
         self.merits = np.full(n_speakers, -np.inf)
+        self.last: np.ndarray | None = None  # the last window's tracks
+        self.owner: int | None = None  # of the solo, or of most of the speech, where the next window starts
 
-    def update(self, mixture: np.ndarray, outputs: np.ndarray) -> None:
-        """Look for better anchors in a window (samples,) and its outputs (K, samples)."""
-        n_samples = self.mixtures.shape[1]
-        for start in range(0, len(mixture) - n_samples + 1, n_samples // 2):
-            piece = slice(start, start + n_samples)
-            frames = outputs[:, piece].reshape(len(outputs), -1, self.hop)
-            presence = np.sqrt(np.square(frames).sum(2)).sum(1)  # (K,): steady speech beats one loud burst
+    def __call__(self, wave: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The next window -> tracks (1 + K, samples), which are itself and then its outputs; masks; and energy."""
+        if self.last is None:
+            outputs, masks, energy, _, solo = self.separate.averaged(wave, self.passes)
+        else:
+            self.choose_anchors(self.last)
+            lead = np.hstack(self.anchors)  # (1 + K, samples)
+            outputs, masks, energy, _, solo = self.separate.averaged(np.append(lead[0], wave), self.passes)
+            known = np.hstack([lead, self.last[:, self.step * self.hop :]])
+            order = matching_order(known[1:], outputs)
+            outputs = outputs[order, -len(wave) :]
+            first_frame = len(order) * self.anchor
+            masks = masks[order, first_frame:]
+            energy = energy[first_frame:]
+
+        if solo is not None:  # where one person talks alone, they get it all
+            gifts = self.find_solos(solo[-len(energy) :], masks, energy)
+            masks = hand_over(masks, gifts[..., None])
+            outputs = hand_over(outputs, per_sample(gifts, self.hop, len(wave)))
+        self.last = np.vstack([wave, outputs])
+        return self.last, masks, energy
+
+    def choose_anchors(self, tracks: np.ndarray) -> None:
+        """Look for better anchors in a window's tracks."""
+        length = self.anchor * self.hop
+        for piece in sliding_window_view(tracks.T, length, 0)[:: length // 2]:
+            frames = piece[1:].reshape(-1, self.anchor, self.hop)
+            presence = np.linalg.norm(frames, axis=2).sum(1)  # (K,): steady speech beats one loud burst
             merits = presence - RIVAL_WEIGHT * (presence.sum() - presence)
-            better = merits > self.merits
-            self.mixtures[better] = mixture[piece]
-            self.outputs[better] = outputs[:, piece]
-            self.merits[better] = merits[better]
+            self.anchors[merits > self.merits] = piece
+            self.merits = np.maximum(merits, self.merits)
+
+    def find_solos(self, solo: np.ndarray, masks: np.ndarray, energy: np.ndarray) -> np.ndarray:
+        """How wholly each frame is to go to each speaker (K, T), from 0 to 1.
+
+        K-means cuts even a lone voice in pieces. So within a solo the speaker changes only on lasting evidence.
+        """
+        loudness = np.sqrt(energy.sum(1))
+        reach = round(SOLO_SMOOTHING_S * self.frames_per_s)
+        taper = np.hanning(2 * reach + 1)
+        nearby_solo, nearby = (np.convolve(x, taper)[reach:-reach] for x in (solo * loudness, loudness))
+        wholeness = np.interp(nearby_solo / nearby, SOLO_RANGE, (0, 1))
+        if self.separate.hard:
+            wholeness = wholeness.round()
+
+        evidence = shares(masks, energy) * loudness / loudness.mean()
+        owners = solo_owners(evidence.T, SWITCH_COST_S * self.frames_per_s * wholeness, self.owner)
+        self.owner = np.take(owners, self.step, mode="clip")
+        return np.float32(wholeness * np.eye(len(masks))[:, owners])
 
 
-def _solo_owners(evidence: np.ndarray, switch_costs: np.ndarray, first: int | None) -> np.ndarray:
+def solo_owners(evidence: np.ndarray, switch_costs: np.ndarray, first: int | None) -> list[int]:
     """The speaker of each frame (T,) that collects the most `evidence` (T, K), less what each change costs (T,).
 
-    This is the Viterbi algorithm. `first` is who was talking before, if anyone.
+    This is the Viterbi algorithm, run from the end. `first` is who was talking before, if anyone.
     """
-    speakers = np.arange(evidence.shape[1])
-    scores = np.zeros(len(speakers)) if first is None else np.where(speakers == first, 0, -np.inf)
-    came_from = np.zeros(evidence.shape, int)
-    for frame, cost in enumerate(switch_costs):
-        switched = scores.max() - cost
-        came_from[frame] = np.where(scores >= switched, speakers, scores.argmax())
-        scores = np.maximum(scores, switched) + evidence[frame]
-    owners = [scores.argmax()]
-    for sources in came_from[:0:-1]:
-        owners.append(sources[owners[-1]])
-    return np.array(owners[::-1])
+    changes = 1 - np.eye(len(evidence.T))  # (who talked before, who talks now)
+    scores = 0  # the best that the later frames give, after a frame of each speaker
+    choices = []
+    for frame, cost in zip(reversed(evidence), reversed(switch_costs), strict=True):
+        options = scores + frame - cost * changes
+        choices.append(options.argmax(1))
+        scores = options.max(1)
+    owner = np.argmax(scores) if first is None else first
+    return [owner := choice[owner] for choice in reversed(choices)]
 
 
-class _Chunk(NamedTuple):
-    """A finished stretch of a recording, at the model's rate."""
+def shares(masks: np.ndarray, energy: np.ndarray) -> np.ndarray:
+    """Masks (K, T, bins) and a mixture's energy (T, bins) -> each speaker's share of each frame (K, T)."""
+    return np.einsum("ktb,tb->kt", masks, energy) / energy.sum(1)
 
-    mixture: np.ndarray  # (samples,)
-    outputs: np.ndarray  # (K, samples)
-    upper_shares: np.ndarray  # (K, samples): each speaker's share of what lies above the model's band
-    is_last: bool
+
+def hand_over(parts: np.ndarray, gifts: np.ndarray) -> np.ndarray:
+    """Give each speaker the share `gifts` of what all the `parts` hold together. Both are (K, ...)."""
+    kept = 1 - gifts.sum(0)
+    return kept * parts + gifts * parts.sum(0)
+
+
+def per_sample(values: np.ndarray, hop: float, n_samples: int) -> np.ndarray:
+    """(K, T) -> (K, samples), along straight lines between frames that lie `hop` samples apart."""
+    samples = np.arange(n_samples) / hop
+    frames = range(len(values.T))
+    return np.float32([np.interp(samples, frames, row) for row in values])
 
 
 class Separator:
@@ -193,150 +238,60 @@ class Separator:
         seed: int = 0,
         passes: int | None = None,
     ) -> None:
-        if speakers is not None and not 2 <= speakers <= MAX_SPEAKERS:
-            raise InputError(f"cannot separate {speakers} speakers; give 2 to {MAX_SPEAKERS}")
-        if passes is not None and not 1 <= passes <= MAX_PASSES:
-            raise InputError(f"cannot make {passes} passes; give 1 to {MAX_PASSES}")
-        if hard and passes not in (None, 1):
-            raise InputError("the mean of several passes is no hard mask; ask for one or the other")
         state = pretrained.load(path, "dcnet")
         model = checkpoint.build_model(DCNet, state, path).to(device)
         with checkpoint.opening(path):
             config = state["config"]
-            self._spectra = Spectra(**config["features"])
-            self.speakers: int = speakers or config["n_speakers"]
-            if passes is None:
-                passes = 1 if hard else min(max(config.get("passes", 1), 1), MAX_PASSES)
-            self._window = WindowSeparator(model, config, speakers=self.speakers, hard=hard, seed=seed, passes=passes)
-        self._device = device
-        self._hard = hard
-        self._denoises = model.gain is not None
-        self.rate = self._spectra.rate
+            self.speakers: int = config["n_speakers"] if speakers is None else speakers
+            self.passes: int = passes or (1 if hard else config["passes"])
+            self.window = WindowSeparator(model, config | {"n_speakers": self.speakers}, hard, seed)
+        if not 2 <= self.speakers <= MAX_SPEAKERS:
+            raise InputError(f"cannot separate {self.speakers} speakers; give 2 to {MAX_SPEAKERS}")
+        if self.passes < 1 or (hard and self.passes > 1):
+            raise InputError(f"cannot make {passes} passes; give 1 or more, and only 1 for hard masks")
+        self.rate = self.window.spectra.rate
 
     def __call__(self, wave: np.ndarray, rate: int) -> np.ndarray:
         """A whole recording, (samples,) or (samples, channels) -> (speakers, samples). Channels are averaged."""
-        return np.concatenate(list(self.stream([wave], rate))).T
+        return np.vstack([*self.stream([wave], rate)]).T
 
     def stream(
         self, waves: Iterable[np.ndarray], rate: int, masks: list[np.ndarray] | None = None
     ) -> Iterator[np.ndarray]:
         """Blocks of a recording in, blocks (samples, speakers) out, in constant memory. Masks are added to `masks`."""
         rate = audio.as_rate(rate)
-        waiting = np.zeros(0, np.float32)  # the input whose outputs are still to come
+        mono = audio.mono_stream(audio.as_wave(block, rate) for block in waves)
+        track = Tracker(self.window, self.speakers, self.passes)
+        hop = rate / track.frames_per_s  # in the input's samples
+        step = round(track.step * hop)
+        top = math.ceil(self.window.spectra.n_fft / 2 * min(rate / self.rate, 1))  # the bins that the input fills
+        top_band = slice(int(TOP_BAND * top), top)
+        overlap = np.zeros((0, self.speakers))
 
-        def remembered() -> Iterator[np.ndarray]:
-            nonlocal waiting
-            for wave in audio.mono_stream(audio.as_wave(block, rate) for block in waves):
-                waiting = np.concatenate([waiting, wave])
-                yield wave
+        for window, is_last in audio.windows(mono, int(track.size * hop), step):
+            tracks, window_masks, energy = track(audio.resample(window, rate, self.rate))
 
-        resampler = audio.Resampler(self.rate, rate)
-        shares = np.zeros((0, self.speakers), np.float32)  # at the model's rate, from sample `first_share` on
-        first_share = 0
-        n_given = 0
-        for chunk in self._chunks(audio.resampled(remembered(), rate, self.rate), min(rate, self.rate) / 2, masks):
-            # Back to the input's rate. Resampling twice rounds the length up.
-            tracks = resampler.push(np.vstack([chunk.mixture, chunk.outputs]).T, last=chunk.is_last)[: len(waiting)]
-            heard = tracks[:, 0]
-            outputs = tracks[:, 1:]
+            # Back to the input's rate. What the model never heard is shared out as the top of its band was.
+            tracks = audio.resample(tracks.T, self.rate, rate)[: len(window)]
+            heard, outputs = np.hsplit(tracks, [1])
+            unheard = window[:, None] - heard
+            top_shares = shares(window_masks[..., top_band], energy[:, top_band])
+            outputs = outputs + unheard * per_sample(top_shares, hop, len(window)).T
 
-            # What the model never heard is shared out as the top of its band was.
-            unheard = waiting[: len(heard)] - heard
-            shares = np.concatenate([shares, chunk.upper_shares.T])
-            samples = n_given + np.arange(len(heard) + 1)  # with the next chunk's first
-            rows = samples * self.rate // rate - first_share
-            yield outputs + shares[rows[:-1]] * unheard[:, None]
-
-            waiting = waiting[len(heard) :]
-            n_given += len(heard)
-            shares = shares[rows[-1] :]
-            first_share += rows[-1]
+            # Fade in from the last window, and keep back what the next one covers.
+            start = outputs[: len(overlap)]
+            start += np.linspace([1], [0], len(overlap)) * (overlap - start)
+            if not is_last:
+                outputs, overlap = np.split(outputs, [step])
+                window_masks = window_masks[:, : track.step]
+            if masks is not None:
+                masks.append(window_masks)
+            yield outputs
 
     def picture(self, path: str | Path, wave: np.ndarray, rate: int) -> None:
         """Draw the first window: spectrogram, masks, and the embeddings' principal components as colours."""
-        rate = audio.as_rate(rate)
         window = audio.mono(audio.as_wave(wave, rate))[: int(WINDOW_S * rate)]
-        self._window.picture(path, torch.from_numpy(audio.resample(window, rate, self.rate)).to(self._device))
-
-    def _chunks(
-        self, waves: Iterable[np.ndarray], top_hz: float, masks_out: list[np.ndarray] | None
-    ) -> Iterator[_Chunk]:
-        """Separate overlapping windows at the model's rate, keeping each speaker on one output.
-
-        Embeddings of different windows cannot be compared. So each window but the first is heard after the anchors,
-        and its outputs are ordered to agree with what the anchors and the overlap gave before.
-        """
-        hop = self._spectra.hop
-        size, overlap, anchor = (int(seconds * self.rate) // hop * hop for seconds in (WINDOW_S, OVERLAP_S, ANCHOR_S))
-        step = size - overlap
-        fade = np.linspace(0, 1, overlap, dtype=np.float32)
-        anchors = _Anchors(self.speakers, anchor, hop)
-        previous: _Chunk | None = None  # the end of the last window, which this one overlaps
-        owner = None  # of the solo, or of most of the speech, where this window starts
-
-        for window, is_last in audio.windows(waves, size, step):
-            # Separate, and put the speakers in the order that they had.
-            lead = np.zeros(0, np.float32) if previous is None else anchors.mixtures.ravel()
-            outputs, masks, solo = self._window(torch.from_numpy(np.concatenate([lead, window])).to(self._device))
-            if previous is not None:
-                known = np.concatenate([*anchors.outputs, previous.outputs], 1)
-                order = _matching_order(known, outputs[:, : known.shape[1]])
-                outputs = outputs[order, len(lead) :]
-                masks = masks[order, len(lead) // hop :]
-
-            # Where one person talks alone, they get it all.
-            energy = power(self._spectra.stft(torch.from_numpy(window))).numpy() + 1e-20  # (T, bins)
-            if solo is not None:
-                wholeness, owners = self._find_solos(solo[len(lead) // hop :], masks, energy, owner)
-                owner = owners[min(step // hop, len(owners) - 1)]
-                gifts = wholeness * (owners == np.arange(self.speakers)[:, None])  # (K, T)
-                masks = (1 - wholeness[:, None]) * masks + gifts[..., None] * masks.sum(0)
-                gifts = self._per_sample(gifts, len(window))
-                outputs = (1 - gifts.sum(0)) * outputs + gifts * outputs.sum(0)
-
-            # Fade in over the overlap, and give out what the next window will not cover.
-            shares = self._per_sample(self._upper_shares(masks, energy, top_hz), len(window))
-            if previous is not None:
-                for new, old in (outputs, previous.outputs), (shares, previous.upper_shares):
-                    new[:, :overlap] = old + fade * (new[:, :overlap] - old)
-            anchors.update(window, outputs)
-            previous = _Chunk(window[step:], outputs[:, step:], shares[:, step:], is_last)
-            if masks_out is not None:
-                masks_out.append(masks if is_last else masks[:, : step // hop])
-            end = len(window) if is_last else step
-            yield _Chunk(window[:end], outputs[:, :end], shares[:, :end], is_last)
-
-    def _find_solos(
-        self, solo: np.ndarray, masks: np.ndarray, energy: np.ndarray, first: int | None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """How wholly each frame (T,) is to go to one speaker, from 0 to 1, and to whom.
-
-        K-means cuts even a lone voice in pieces. So within a solo the speaker changes only on lasting evidence.
-        """
-        frames_per_s = self.rate / self._spectra.hop
-        loudness = np.sqrt(energy.sum(1))
-        reach = round(SOLO_SMOOTHING_S * frames_per_s)
-        taper = np.hanning(2 * reach + 1)
-        nearby_solo, nearby = (np.convolve(np.pad(x, reach), taper, "valid") for x in (solo * loudness, loudness))
-        wholeness = np.interp(nearby_solo / nearby, SOLO_RANGE, (0, 1)).astype(np.float32)
-        if self._hard:
-            wholeness = wholeness.round()
-
-        shares = (masks * energy).sum(2) / energy.sum(1)  # (K, T)
-        evidence = shares * loudness / loudness.mean()
-        return wholeness, _solo_owners(evidence.T, SWITCH_COST_S * frames_per_s * wholeness, first)
-
-    def _upper_shares(self, masks: np.ndarray, energy: np.ndarray, top_hz: float) -> np.ndarray:
-        """(K, T): each speaker's share of the `energy` (T, bins) just below `top_hz`."""
-        top = math.ceil(top_hz * self._spectra.n_fft / self.rate)
-        carried = slice(int((1 - CARRIED_SHARE) * top), top)
-        return (masks[..., carried] * energy[:, carried]).sum(2) / energy[:, carried].sum(1)
-
-    def _per_sample(self, values: np.ndarray, n_samples: int) -> np.ndarray:
-        """(K, T) -> (K, samples), along straight lines between the frames."""
-        frames = np.arange(values.shape[1])
-        samples = np.arange(n_samples) / self._spectra.hop  # in frames
-        return np.stack([np.interp(samples, frames, row) for row in values]).astype(np.float32)
+        self.window.picture(path, audio.resample(window, rate, self.rate))
 
 
 def evaluate(
@@ -346,7 +301,7 @@ def evaluate(
     count: int = 120,
     *,
     noise: Sequence[str | Path] | str | Path = (),
-    snr_db: float = DEFAULT_SNR_DB,
+    snr_db: float = 10,
     reverb: float = 0.0,
 ) -> dict[str, Any]:
     """SI-SDR improvement in dB beside the ideal binary mask's: on all ready mixtures, or `count` fresh ones of 4 s.
@@ -354,43 +309,35 @@ def evaluate(
     Recordings from the folders `noise` are added `snr_db` below the speech, and a share `reverb` of the mixtures is
     put in simulated rooms. The targets keep the room and not the noise. All is at the model's rate.
     """
-    spectra = separator._spectra
-    corpus = read_corpus(data)
-    clips = mixtures.load(replace(corpus, utterances=corpus.test_part()), spectra.rate, cache)
-    noise = [noise] if isinstance(noise, str | Path) else noise
-    is_ready = bool(clips.utterances[0].sources)
-    test_set = mixtures.Mixtures(
+    spectra = separator.window.spectra
+    clips = load(_test_part(data), spectra.rate, cache)
+    test_set = Mixtures(
         clips,
         spectra,
         n_speakers=separator.speakers,
         batch_size=1,
-        seconds=1e9 if is_ready else TEST_MIXTURE_S,  # a ready mixture is scored whole
-        n_batches=len(clips) if is_ready else count,
+        seconds=1e9 if clips.utterances[0].sources else 4,  # a ready mixture is scored whole
+        n_batches=count,
         reverb=reverb,
-        noise=mixtures.load_noise(noise, spectra.rate, cache, test=True) if noise else None,
+        noise=load_sounds(_test_part(noise), spectra.rate, cache) if noise else None,
         snr_range_db=(snr_db, snr_db),
     )
-    is_noisy = test_set.is_noisy()
-    if is_noisy and not separator._denoises:
-        warn("this model never trained on noise, so the noise stays in its outputs; train one with --noise")
-
-    ours_db = []
-    ideal_db = []
+    scores = []
     for index in range(len(test_set)):
         (waves,) = test_set.waves(index, np.random.default_rng(index))
-        mixture = waves[0].numpy()
-        sources = waves[1:].numpy()
-        ours_db.append(si_sdr_improvement(separator(mixture, spectra.rate), sources, mixture))
-        ideal_db.append(si_sdr_improvement(_ideal_outputs(waves, spectra, is_noisy), sources, mixture))
-    return dict(
-        si_sdri=float(np.mean(ours_db)), ideal_binary_mask_si_sdri=float(np.mean(ideal_db)), mixtures=len(test_set)
-    )
+        mixture = waves[0]
+        sources = waves[1:]
+
+        # The ideal mask gives each bin to its loudest sound, even if that is the noise.
+        sounds = torch.vstack([sources, mixture - sources.sum(0)])
+        ideal_masks = F.one_hot(loudest(spectra.stft(sounds)), len(sounds)).permute(2, 0, 1)
+        ideal = spectra.apply_masks(ideal_masks[:-1].float(), mixture)
+        ours = separator(mixture, spectra.rate)
+        scores.append([si_sdr_improvement(outputs, sources, mixture) for outputs in (ours, ideal)])
+    ours_db, ideal_db = np.mean(scores, 0).tolist()
+    return {"si_sdri": ours_db, "ideal_binary_mask_si_sdri": ideal_db, "mixtures": len(scores)}
 
 
-def _ideal_outputs(waves: Tensor, spectra: Spectra, is_noisy: bool) -> np.ndarray:
-    """A mixture and its sources (1 + K, samples) -> (K, samples). Each bin goes to its loudest sound, even noise."""
-    mixture = waves[0]
-    sources = waves[1:]
-    rivals = torch.cat([sources, mixture - sources.sum(0, keepdim=True)]) if is_noisy else sources
-    masks = F.one_hot(loudest(spectra.stft(rivals)), len(rivals)).permute(2, 0, 1)  # (rivals, T, bins)
-    return spectra.apply_masks(masks[: len(sources)], mixture).numpy()
+def _test_part(paths: Sequence[str | Path] | str | Path) -> Corpus:
+    corpus = read_corpora([paths] if isinstance(paths, str | Path) else paths)
+    return replace(corpus, utterances=corpus.test_part())

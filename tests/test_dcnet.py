@@ -9,7 +9,51 @@ from minispeech.models import dcnet
 close = torch.testing.assert_close
 
 
-def test_dcnet_losses_match_their_definitions():
+@pytest.mark.parametrize("kind", [dcnet.EmbeddingRNN, dcnet.DCNet])
+def test_upstreams_embeddings_and_loss(shared, kind):
+    vectors = {key: torch.from_numpy(value) for key, value in np.load(shared / "upstream/vectors/dcnet.npz").items()}
+    model = kind(9, hidden=6, embedding_dim=4).eval()
+    model.load_state_dict({key: vectors.get(f"w/{key}", value) for key, value in model.state_dict().items()})
+    embeddings = model(vectors["features"])
+    close(embeddings, vectors["embeddings"])
+    close(dcnet.affinity_loss(embeddings, vectors["target_index"], vectors["vad_mask"]), vectors["loss"])
+
+
+@pytest.mark.parametrize("kind", [dcnet.EmbeddingRNN, dcnet.DCNet])
+def test_the_papers_network_bin_by_bin(kind):
+    model = kind(5, hidden=4, embedding_dim=3).eval()
+    model.mean, model.std = torch.randn(5), 1 + torch.rand(5)
+    features = torch.randn(2, 6, 5)
+    rows = model.embed(model.rnn((features - model.mean) / model.std)[0]).tanh()
+    embeddings = model(features)
+    for frame in range(6):
+        for band in range(5):
+            vector = rows[:, frame, 3 * band : 3 * band + 3]
+            close(embeddings[:, 5 * frame + band], vector / vector.norm(dim=1, keepdim=True))
+
+
+@pytest.mark.parametrize("silence_db, n_active", [(15, 2), (40, 4), (55, 6)])
+def test_bins_below_the_silence_threshold_are_out_of_the_loss(silence_db, n_active):
+    magnitude = 10 ** (-torch.tensor([[[0.0, 10, 20, 39], [41, 50, 60, 70]]]) / 20)
+    active = torch.arange(8).view(1, 2, 4) < n_active
+    assert torch.equal(dcnet.active_bins(7 * magnitude, silence_db), active)
+    sources = torch.randn(1, 2, 2, 4, dtype=torch.cfloat)
+    v = F.normalize(torch.randn(1, 8, 3), dim=2)
+    expected = dcnet.affinity_loss(v, sources.abs().argmax(1), active)
+    close(dcnet.classic_loss(v, 1j * magnitude, sources, silence_db=silence_db), expected)
+
+
+def test_the_losses_stay_in_full_precision_under_autocast():
+    sources = torch.randn(1, 2, 40, 9, dtype=torch.cfloat)
+    model = dcnet.DCNet(9, hidden=4, embedding_dim=3, residual=True, pitches=4, denoise=True, find_solos=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        heads = model(sources.sum(1).abs().log(), all_heads=True)
+        inside = [loss(heads.embeddings, sources.sum(1), sources) for loss in (dcnet.classic_loss, dcnet.kmeans_loss)]
+    assert {head.dtype for head in heads} == {torch.float32}
+    close(inside, [loss(heads.embeddings, sources.sum(1), sources) for loss in (dcnet.classic_loss, dcnet.kmeans_loss)])
+
+
+def test_the_losses_match_their_definitions():
     v = F.normalize(torch.randn(1, 30, 4), dim=2).requires_grad_()
     target = torch.randint(3, (5, 6))
     active = (torch.rand(5, 6) > 0.3).float()
@@ -31,8 +75,8 @@ def test_the_kmeans_loss_is_the_error_of_the_masks_that_separation_uses(n_speake
     sources = torch.randn(1, n_speakers, 30, 20, dtype=torch.cfloat) * torch.rand(n_speakers, 30, 20) ** 3
     mixture, loudest = sources.sum(1), sources.abs().argmax(1)
     v = F.normalize(F.one_hot(loudest.flatten(1)) + 0.1 * torch.randn(1, 600, n_speakers), dim=2)
-    masks = dcnet.cluster(v[0], mixture.abs().flatten(), n_speakers).view(sources.shape)
-    errors = ((masks * mixture)[0] - sources[0, :, None]).abs().square().sum((2, 3)).amin(1)
+    masks = dcnet.cluster(v[0], mixture[0].abs(), n_speakers)
+    errors = (masks * mixture - sources[0, :, None]).abs().square().sum((2, 3)).amin(1)
     floor = 1e-3 * mixture.abs().square().sum()
     bels = ((errors + floor) / (sources.abs().square().sum((0, 2, 3)) + floor)).log10().mean()
     expected = bels + 0.1 * dcnet.whitened_loss(v, loudest, mixture.abs())

@@ -1,6 +1,5 @@
 import itertools
 import json
-import shutil
 
 import numpy as np
 import pytest
@@ -9,15 +8,18 @@ import soundfile as sf
 import torch
 from conftest import train
 
-from benchmarks import long
+import train_dcnet
 from minispeech import audio, checkpoint
-from minispeech.__main__ import main
+from minispeech.cli import main
+from minispeech.errors import InputError
 from minispeech.metrics import si_sdr
 from minispeech.models.dcnet import Heads
-from minispeech.separate import Separator, _solo_owners, evaluate
+from minispeech.separate import Separator, evaluate, solo_owners
 
 
-@pytest.mark.parametrize("rate, samples", [(8000, 32640), (8000, 90001), (44100, 200003), (11025, 17)])
+@pytest.mark.parametrize(
+    "rate, samples", [(8000, 32640), (8000, 90001), (44100, 200003), (11025, 17), (4000, 20001), (16000, 0)]
+)
 def test_outputs_keep_rate_length_and_level(trained, rate, samples):
     wave = (0.2 * np.sin(np.arange(samples) * 2000 / rate) * np.hanning(samples)).astype("f")
     outputs = Separator(trained("dcnet"), speakers=3)(wave, rate)
@@ -31,20 +33,21 @@ class Fickle(torch.nn.Module):
     def __init__(self, spectra, passes_high=True, hears_solos=False):
         super().__init__()
         self.is_high = torch.tensor(spectra.band_widths).cumsum(0) * spectra.rate / spectra.n_fft > 2000
+        self.mean = torch.zeros(1)
         self.passes_high = passes_high
         self.hears_solos = hears_solos
 
     def forward(self, features, all_heads):
-        is_high = self.is_high.expand_as(features)
+        is_high = self.is_high.expand_as(features)[None]
         embeddings = torch.linalg.qr(torch.randn(3, 3))[0][is_high.long().flatten(1)]
         gains = None if self.passes_high else 1 - is_high.float()
-        solo_logits = torch.full(features.shape[:2], 9.0) if self.hears_solos else None
+        solo_logits = torch.full(is_high.shape[:2], 9.0) if self.hears_solos else None
         return Heads(embeddings, gains, solo_logits)
 
 
 def fickle(path, **options):
     separator = Separator(path)
-    separator._window._model = Fickle(separator._spectra, **options)
+    separator.window.model = Fickle(separator.window.spectra, **options)
     return separator
 
 
@@ -68,9 +71,10 @@ def test_a_lone_voice_that_k_means_cuts_up_stays_in_one_output(trained):
 
 
 def test_each_turn_of_a_conversation_goes_to_its_speakers_output(trained):
-    separator = fickle(trained("dcnet"), hears_solos=True)
-    scores = long.conversation(separator, np.stack([tone(300, 32, 8000), tone(3000, 32, 8000)]))
-    assert scores["turns"] > 3 and scores["in_own_output"] > 0.97 and scores["monologue_in_one_output"] > 0.99
+    turn = np.searchsorted([3, 5.5, 12, 14, 19, 21], np.arange(26 * 8000) / 8000) % 2
+    sources = np.stack([tone(300, 26, 8000) * (turn == 0), tone(3000, 26, 8000) * (turn == 1)])
+    outputs = fickle(trained("dcnet"), hears_solos=True)(sources.sum(0), 8000)
+    assert min(max(si_sdr(output, source) for output in outputs) for source in sources) > 15
 
 
 @pytest.mark.parametrize("first", [None, 2])
@@ -82,7 +86,7 @@ def test_the_owners_of_solos_are_the_best_of_all_sequences(first):
             changes = np.diff([owners[0] if first is None else first, *owners]) != 0
             return evidence[range(5), owners].sum() - costs[changes].sum()
 
-        assert tuple(_solo_owners(evidence, costs, first)) == max(itertools.product(range(3), repeat=5), key=worth)
+        assert tuple(solo_owners(evidence, costs, first)) == max(itertools.product(range(3), repeat=5), key=worth)
 
 
 @pytest.mark.parametrize("path", ["new", "released"])
@@ -105,7 +109,7 @@ def test_the_outputs_sum_to_a_full_band_input_however_it_is_cut(trained):
 
 def test_several_passes_are_matched_before_they_are_averaged(trained):
     separator = Separator(trained("dcnet"), passes=4)
-    separator._window._model = Fickle(separator._spectra)
+    separator.window.model = Fickle(separator.window.spectra)
     sources = np.stack([tone(300, 2, 8000), tone(3000, 2, 8000)])
     outputs = separator(sources.sum(0), 8000)
     assert min(max(si_sdr(output, source) for output in outputs) for source in sources) > 30
@@ -137,23 +141,53 @@ def test_the_command(trained, speech, tmp_path, capsys):
         "a_s2.wav",
     ]
     masks, info = np.load(tmp_path / "out/a_masks.npy"), sf.info(tmp_path / "out/a_s2.wav")
-    spectra = Separator(trained("dcnet"))._spectra
+    spectra = Separator(trained("dcnet")).window.spectra
     assert set(np.unique(masks)) == {0, 1}
     assert masks.shape == (2, 5 * len(speech) // 2 // spectra.hop + 1, spectra.n_fft // 2 + 1)
     assert (info.frames, info.samplerate) == (5 * len(speech), 16000)
 
 
-def test_a_second_run_takes_no_output_as_input_and_replaces_only_its_own(trained, speech, tmp_path, capsys):
+def test_a_refusal_changes_no_file(trained, speech, tmp_path, capsys):
     audio.write(tmp_path / "a.wav", speech, 16000)
-    command = f"separate {trained('dcnet')} {tmp_path} --out {tmp_path}/out".split()
+    command = f"separate {trained('dcnet')} {tmp_path}/a.wav --out {tmp_path}/out".split()
     main([*command, "--speakers", "3"])
-    main(command)
-    assert sorted(path.name for path in tmp_path.rglob("*.wav")) == ["a.wav", "a_s1.wav", "a_s2.wav"]
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
+    for flags, cause in ([], "add --overwrite"), (["--overwrite"], "a_s3.wav: would pass for one of the new outputs"):
+        with pytest.raises(SystemExit, match="2"):
+            main([*command, *flags])
+        assert cause in capsys.readouterr().err
+    assert len(before) == 4 and before == {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
 
-    (tmp_path / "out/a.png").write_text("mine")
+
+@pytest.mark.parametrize("options", [{"speakers": 0}, {"speakers": 7}, {"passes": -1}, {"hard": True, "passes": 2}])
+def test_impossible_options_are_refused(trained, options):
+    with pytest.raises(InputError, match="cannot"):
+        Separator(trained("dcnet"), **options)
+
+
+def test_upstreams_weights_separate_and_are_fine_tuned(shared, speech, corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr("train_dcnet.VALID_BATCHES", 1)
+    path = shared / "upstream/vectors/dcnet.1.pkl"
+    np.testing.assert_allclose(Separator(path)(speech, 16000).sum(0), speech, atol=1e-4)
+    train_dcnet.main(f"--data {corpus} --out {tmp_path} --init {path} --steps 1 --seconds 0.5".split())
+    assert Separator(tmp_path / "last.pt").window.spectra == Separator(path).window.spectra
+
+
+def test_the_silence_threshold_reaches_the_loss_and_the_clustering(corpus, speech, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("train_dcnet.VALID_BATCHES", 1)
+    flags = "--steps 1 --preset paper --set pitches=0 --silence-db".split()
+    narrow, wide = (train("dcnet", corpus, tmp_path / db, *flags, db) / "last.pt" for db in ("10", "40"))
+    assert "the paper preset departs from the paper" in capsys.readouterr().err
+    assert checkpoint.load(narrow)["scores"]["loss"] < checkpoint.load(wide)["scores"]["loss"] / 3
+    separator = Separator(narrow)
+    outputs = separator(speech, 16000)
+    assert separator.window.config["silence_db"] == 10
+    separator.window.config["silence_db"] = 40
+    assert not np.allclose(separator(speech, 16000), outputs, atol=1e-5)
+
     with pytest.raises(SystemExit, match="2"):
-        main([*command, "--picture"])
-    assert (tmp_path / "out/a.png").read_text() == "mine" and "--overwrite" in capsys.readouterr().err
+        train("dcnet", corpus, tmp_path / "kmeans", "--silence-db", 10)
+    assert "is for --loss classic" in capsys.readouterr().err
 
 
 def test_ready_mixtures_of_three_with_unequal_lengths(corpus, tmp_path, capsys):
@@ -170,7 +204,7 @@ def test_ready_mixtures_of_three_with_unequal_lengths(corpus, tmp_path, capsys):
     assert scores["mixtures"] == 6 and scores["ideal_binary_mask_si_sdri"] > max(5, scores["si_sdri"])
 
 
-def test_noisy_ready_mixtures_are_scored_and_train_gains(corpus, trained, tmp_path, capsys):
+def test_noisy_ready_mixtures_are_scored_and_train_gains(corpus, trained, tmp_path):
     rng = np.random.default_rng(0)
     for n in range(3):
         first, second = (audio.read(corpus / f"v{k}/wavs/00{n}.wav")[0][:8000] / 2 for k in (1, 2))
@@ -179,10 +213,7 @@ def test_noisy_ready_mixtures_are_scored_and_train_gains(corpus, trained, tmp_pa
         for name, wave in waves.items():
             (tmp_path / "data" / name).mkdir(parents=True, exist_ok=True)
             audio.write(tmp_path / f"data/{name}/{n}.wav", wave, 16000)
-    evaluate(Separator(trained("dcnet")), tmp_path / "data")
-    assert "never trained on noise" not in capsys.readouterr().err
     scores = evaluate(Separator(trained("dcnet")), tmp_path / "data/mix_both")
-    assert "never trained on noise" in capsys.readouterr().err
     assert scores["mixtures"] == 3 and scores["ideal_binary_mask_si_sdri"] > 8
 
     run = train("dcnet", tmp_path / "data/mix_both", tmp_path / "run", "--steps", 1)
@@ -200,16 +231,11 @@ def test_training_at_another_rate_in_noise_and_rooms(corpus, tmp_path, capsys, m
     assert 15 < loud["ideal_binary_mask_si_sdri"] < faint["ideal_binary_mask_si_sdri"] - 10
     assert "warning" not in capsys.readouterr().err
 
-    for flags, cause in ((["--rate", 8000, "--noise", noise], "features.rate was 16000"), ([], "data.noise was")):
-        with pytest.raises(SystemExit, match="2"):
-            train("dcnet", corpus, run, "--steps", 2, "--reverb", 0.5, *flags)
-        assert cause in capsys.readouterr().err
-
-
-def test_evaluate_warns_that_unnamed_recordings_may_be_one_voice(corpus, trained, tmp_path, capsys):
-    shutil.copytree(corpus / "v1/wavs", tmp_path / "mine")
-    evaluate(Separator(trained("dcnet")), tmp_path / "mine", count=1)
-    assert "mixed with itself" in capsys.readouterr().err
+    with pytest.raises(SystemExit, match="2"):
+        train("dcnet", corpus, run, "--steps", 2, "--rate", 8000)
+    assert "--rate was 16000" in capsys.readouterr().err
+    train("dcnet", corpus, run, "--steps", 2)  # the rate, the noise and the rooms are remembered
+    assert checkpoint.load(run / "last.pt")["config"] == checkpoint.load(run / "best.pt")["config"]
 
 
 def test_a_noise_level_without_noise_is_refused(corpus, trained, capsys):
