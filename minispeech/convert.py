@@ -13,8 +13,7 @@ from torch import Tensor
 from . import audio, checkpoint
 from .data import cpc as crops
 from .data.clips import speaker_id
-from .data.corpus import read_corpus
-from .data.corpus.scoring import each_usable
+from .data.corpus import each_usable, read_corpus
 from .data.vc import content, encoder_features, unit_positions
 from .data.vocoder import LOWEST_HZ
 from .errors import InputError

@@ -10,8 +10,7 @@ import numpy as np
 import torch
 
 from . import audio, checkpoint, pretrained
-from .data.corpus import Utterance, read_corpus
-from .data.corpus.scoring import each_usable
+from .data.corpus import Utterance, each_usable, read_corpus
 from .data.cpc import FEATURES, RATE, features
 from .errors import InputError, read_lines, warn
 from .metrics import Token, abx_error, bitrate

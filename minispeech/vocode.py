@@ -13,8 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import audio, checkpoint
-from .data.corpus import Utterance, read_corpus
-from .data.corpus.scoring import each_usable
+from .data.corpus import Utterance, each_usable, read_corpus
 from .errors import InputError
 from .features import MELS, MelSettings, griffin_lim, log_mel, log_mel_stream, pitch
 from .models.vocoder import SourceFilter, spectral_loss, upsample

@@ -9,7 +9,6 @@ import unicodedata
 import pytest
 
 from minispeech.data.corpus import read_corpus
-from minispeech.data.corpus.lists import MAX_LINE_CHARACTERS, read_lines
 from minispeech.errors import InputError
 
 ROWS = [
@@ -44,9 +43,6 @@ CLEAN = table([("path", "speaker", "text"), *ROWS])
 FORMS = {
     "clean": CLEAN,
     "byte-order mark": CLEAN.encode("utf-8-sig"),
-    "UTF-16": CLEAN.encode("utf-16"),
-    "UTF-16 with no mark": CLEAN.encode("utf-16-be"),
-    "Windows-1252": CLEAN.encode("cp1252"),
     "CRLF": CLEAN.replace("\n", "\r\n"),
     "CR": CLEAN.replace("\n", "\r"),
     "blank lines": "\n" + CLEAN.replace("\n", "\n\n,,\n"),
@@ -90,17 +86,19 @@ def test_no_header(read, separator):
     "content, message",
     [
         ("path,text\nb,fine\nc,one, two\n", ":3: more cells"),
-        ('path,text\nb,"open\nc,next\n', ":2: a quote is never closed"),
-        ("b|ann|Hello\nc|ann|Goodbye\n", ":1: one column repeats"),
-        ("b|Hello|Remarks\nc|Bye|checked\n", ":1: 3 cells"),
-        ("b,Hello, world\nc,Bye\n", ":1: 3 cells"),
-        ("b|one\nc|two\nb|three\n", ":3: b is also on line 1"),
-        ("path,start,end\nb,3,1\n", ":2: times"),
-        ("b|é\n".encode() + b"c|\xe9\n", ":2: not UTF-8"),
-        ("b|" + "x" * MAX_LINE_CHARACTERS, ":1: over 100,000"),
+        ('path,text\nb,"open\nc,next\n', ":2: a quote is not closed"),
+        ("b|ann|Hello\nc|ann|Goodbye\n", ":1: no header"),
+        ("b|Hello|Remarks\nc|Bye|checked\n", ":1: no header"),
+        ("b,Hello, world\nc,Bye\n", ":1: no header"),
+        ("b|one\nc|two\nb|three\n", ":3: b.WAV is also listed above"),
+        ("path,start,end\nb,3,1\n", ":2: its times"),
+        ("b|Mały".encode("cp1250"), ": not UTF-8; save it as UTF-8"),
+        (CLEAN.encode("utf-16"), ": not UTF-8"),
+        ("b|one".encode("utf-16-le"), ": not UTF-8"),
+        ("path,split\nb,holdout\n", ":2: unknown split 'holdout'"),
+        ("gone|one\n", ": names no audio"),
         ('{"path": "b"}\n{"path": \n', ":2: not valid JSON"),
     ],
-    ids=range(10),
 )
 def test_what_is_ambiguous_names_file_line_and_cause(read, content, message):
     with pytest.raises(InputError, match="metadata.csv" + message):
@@ -108,9 +106,12 @@ def test_what_is_ambiguous_names_file_line_and_cause(read, content, message):
 
 
 def test_a_transcript_is_not_cut_at_its_comma_when_the_halves_share_a_word(read):
-    with pytest.raises(InputError, match="metadata.csv:1: 3 cells"):
+    with pytest.raises(InputError, match="metadata.csv:1: no header"):
         read("b,I know, I do\nc,Bye\n")
-    assert [text for _, _, text in read("b,In 1908,In nineteen oh eight\nc,Bye,\n")] == ["In nineteen oh eight", "Bye"]
+    assert [text for _, _, text in read("b,In 1908,In nineteen oh eight\nc,Bye,Bye\n")] == [
+        "In nineteen oh eight",
+        "Bye",
+    ]
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -130,10 +131,7 @@ def test_random_tables_come_back_as_written(read, seed):
     else:
         text = table(cells, separator) if separator in ",;" else "".join(separator.join(row) + "\n" for row in cells)
     text = unicodedata.normalize(rng.choice(["NFC", "NFD"]), text).replace("\n", rng.choice(["\n", "\r\n", "\n\n"]))
-    assert (
-        read(text, "manifest.jsonl" if separator == "J" else "list.csv", rng.choice(["utf-8", "utf-8-sig", "utf-16"]))
-        == rows
-    )
+    assert read(text, "manifest.jsonl" if separator == "J" else "list.csv", rng.choice(["utf-8", "utf-8-sig"])) == rows
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -153,12 +151,12 @@ def test_damaged_lists_never_crash(read, tmp_path, seed):
 @pytest.mark.parametrize(
     "content, message",
     [
-        ('path,text\nb,"one\nc,"two\n', ":2: a quote is never closed"),
-        ('path,text\nb,"one\nc,two"\n', ":2: a quote is never closed"),
+        ('path,text\nb,"one\nc,"two\n', ":2: a quote is not closed"),
+        ('path,text\nb,"one\nc,two"\n', ":2: a quote is not closed"),
         ("path,text,Text\nb,one,two\n", ":1: two columns are called text"),
         ("path,start_ms,end_ms\nb,0,500\n", ": column start_ms is not in seconds"),
-        ("path,start,end\nb,inf,\n", ":2: times"),
-        ('{"path": "b", "text": ["one", "two"]}', ":1: text holds several values"),
+        ("path,start,end\nb,inf,\n", ":2: its times"),
+        ('{"path": "b", "text": ["one", "two"]}', ":1: its text holds several values"),
     ],
 )
 def test_what_would_be_misread_is_refused(read, content, message):
@@ -174,11 +172,8 @@ def test_a_quoted_cell_may_span_lines_and_nan_is_no_value(read):
 @pytest.mark.parametrize(
     "content, note",
     [
-        ("id,path,words,duration,empty\n1,b,Hi,2,\n", "columns that are not used: id, words, duration"),
-        ('{"path": "b", "text": "a", "sentence": "b"}', "columns that are not used: sentence"),
-        ("path,split\nb,holdout\nc,train\n", "and so are not held out: 'holdout'"),
-        ("gone,Hi\nb,Ho\n", "all above line 2 is taken for a title, and not used"),
-        ("b|Mały".encode("cp1250"), "read as Windows-1252; if any letter comes out wrong, save it as UTF-8"),
+        ("id,path,words,duration,empty\n1,b,Hi,2,\n", "columns that are not used: words"),
+        ("Take two\npath,text\nb,Ho\n", "taken for a title, and not used"),
     ],
 )
 def test_what_a_list_says_in_vain_is_named(read, tmp_path, content, note):
@@ -186,12 +181,10 @@ def test_what_a_list_says_in_vain_is_named(read, tmp_path, content, note):
     assert read_corpus(tmp_path).notes[0].endswith(note)
 
 
-def test_the_encoding_of_other_text_files_is_named(tmp_path, capsys):
-    for name in "ab":
-        (tmp_path / f"{name}.wav").touch()
-        (tmp_path / f"{name}.txt").write_bytes("Да".encode("cp1251"))
-    assert "a.txt and 1 more: not UTF-8, so read as Windows-1252" in read_corpus(tmp_path).notes[0]
-    assert read_lines(tmp_path / "a.txt") == ["Äà"] and "Windows-1252" in capsys.readouterr().err
+@pytest.mark.parametrize("cell", ["txt/b.txt", "b.TextGrid", "2.56", "48000"])
+def test_a_file_name_or_a_length_is_not_a_transcript(read, tmp_path, cell):
+    assert read(f"b,{cell}") == [("wavs/b.WAV", "", "")]
+    assert "metadata.csv: its texts are file names or lengths" in read_corpus(tmp_path).notes[0]
 
 
 @pytest.mark.parametrize("header", ["start_time,end_time", "start,stop", "Begin,End"])

@@ -9,9 +9,8 @@ from typing import Any
 from tqdm import tqdm
 
 from .. import audio, flags, synthesize
-from ..data.corpus.lists import read_lines
 from ..data.mel_files import save_mel
-from ..errors import InputError, say
+from ..errors import InputError, read_lines, say
 from ..synthesize import Synthesizer
 from . import options
 from .outputs import Outputs

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -10,29 +11,25 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import InputError, warn
-from ..text import tidy
-from .corpus import Utterance
+from .corpus.utterances import Utterance, apart_from, tidy
 
-__all__ = ["Clips", "hold_out", "split_within_voices"]
-
-
-@functools.lru_cache(maxsize=32)
-def _mapped(path: Path, width: int) -> np.ndarray:
-    return np.asarray(np.memmap(path, np.float16, "r")).reshape(-1, width)
-
-
-def forget_mapped_files() -> None:
-    _mapped.cache_clear()
+LONG_S = 30  # a longer recording is no one sentence or word, so it may be cut
+LEAST_HELD_OUT_S = 5  # of a long recording
 
 
 class Place(NamedTuple):
     """Where an utterance's rows lie in the cache."""
 
     file: Path
-    width: int
-    first: int  # row
+    offset: int  # in bytes
     rows: int
-    checksum: int  # of the recording
+    width: int
+    rows_per_second: float
+
+
+@functools.lru_cache(maxsize=32)
+def _mapped(path: Path) -> np.ndarray:
+    return np.memmap(path, mode="r")
 
 
 class Clips:
@@ -42,13 +39,14 @@ class Clips:
         self.utterances = utterances
         self._places = places
         self.lengths = np.array([place.rows for place in places], np.int64)
+        self.seconds = self.lengths / [place.rows_per_second for place in places]
 
     def __len__(self) -> int:
         return len(self.utterances)
 
     def __getitem__(self, index: int) -> np.ndarray:
         place = self._places[index]
-        return _mapped(place.file, place.width)[place.first : place.first + place.rows]
+        return np.ndarray((place.rows, place.width), np.float16, _mapped(place.file), place.offset)
 
     def __add__(self, other: "Clips") -> "Clips":
         return Clips(self.utterances + other.utterances, self._places + other._places)
@@ -72,7 +70,8 @@ class Clips:
     def cut(self, index: int, first: int, rows: int) -> "Clips":
         """One clip: `rows` rows of clip `index`, from row `first` on."""
         place = self._places[index]
-        return Clips([self.utterances[index]], [place._replace(first=place.first + first, rows=rows)])
+        offset = place.offset + self[index][:first].nbytes
+        return Clips([self.utterances[index]], [place._replace(offset=offset, rows=rows)])
 
     def groups(self, key: Callable[[Utterance], str]) -> dict[str, list[int]]:
         """The indices of the clips for each value of `key`, such as each speaker."""
@@ -82,21 +81,24 @@ class Clips:
         return dict(groups)
 
     def fingerprint(self) -> str:
-        """Changes with the names, labels or recordings, but not when the corpus moves."""
-        digest = hashlib.sha256()
-        for u, place in zip(self.utterances, self._places, strict=True):
-            digest.update(ascii((u.name, u.speaker, u.text, u.label, u.start_s, u.end_s, place.checksum)).encode())
-        return f"{len(self)} clips, digest {digest.hexdigest()[:12]}"
+        """Changes with the names, labels or lengths, but not when the corpus moves."""
+        described = [(u.name, u.speaker, u.text, u.label, u.start_s) for u in self.utterances]
+        return f"{len(self)} clips, digest {digest([described, self.lengths.tolist()])}"
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:24]
 
 
 def speaker_id(speaker: str | None, speakers: list[str]) -> int:
     """Which of a model's speakers the user means."""
     if speaker is None and len(speakers) == 1:
         return 0
-    if speaker is None or tidy(str(speaker)) not in speakers:
+    try:
+        return speakers.index(tidy(str(speaker)))
+    except ValueError:
         cause = "this model has several speakers" if speaker is None else f"unknown speaker {speaker!r}"
-        raise InputError(f"{cause}; choose --speaker from {', '.join(map(repr, speakers))}")
-    return speakers.index(tidy(str(speaker)))
+        raise InputError(f"{cause}; choose --speaker from {speakers}") from None
 
 
 def voice(utterance: Utterance) -> str:
@@ -109,10 +111,11 @@ def hold_out(
     share: float,
     key: Callable[[Utterance], str] = lambda u: u.name,
     at_least: int = 1,
-    at_most: int = 10**9,
+    at_most: int = sys.maxsize,
 ) -> tuple[Clips, Clips]:
     """(training, validation): the corpus's own split, or else a `share` of the groups that `key` makes.
 
+    Where a long recording would make that far too much, validation is the end of each long recording instead.
     A test split is left out of both. The choice depends on names alone, not on the seed.
     """
     clips = clips.trainable()
@@ -122,15 +125,31 @@ def hold_out(
         return train, valid
 
     # Sorting by a hash shuffles the names, in an order that adding or removing one does not disturb.
-    names = sorted(clips.groups(key), key=lambda name: hashlib.sha256(ascii(name).encode()).digest())
-    count = min(max(round(share * len(names)), at_least), at_most)
-    if len(names) <= count:
-        raise InputError(
-            f"{clips.utterances[0].path.absolute().parent}: too few usable recordings ({len(names)}) for a training "
-            "and a validation set; add more"
-        )
+    names = sorted(clips.groups(key), key=digest)
+    count = np.clip(round(share * len(names)), at_least, at_most)
     held = set(names[:count])
-    return clips.where(lambda u: key(u) not in held), clips.where(lambda u: key(u) in held)
+    valid = clips.where(lambda u: key(u) in held)
+    if max(valid.seconds) > LONG_S and sum(valid.seconds) > 2 * share * sum(clips.seconds):
+        return _hold_out_ends(clips, share)
+
+    spans = (u for u in valid.utterances if u.end_s)  # which may overlap their neighbours
+    apart = set(apart_from(spans, clips.utterances))
+    train = clips.where(lambda u: key(u) not in held and u in apart)
+    if not train:
+        remedy = f"add more, or give one of over {LONG_S} s"
+        raise InputError(f"{valid.utterances[0].path.parent}: too few usable recordings to hold some out; {remedy}")
+    return train, valid
+
+
+def _hold_out_ends(clips: Clips, share: float) -> tuple[Clips, Clips]:
+    train = clips.select(np.flatnonzero(clips.seconds <= LONG_S))
+    valid = Clips([], [])
+    for index in np.flatnonzero(clips.seconds > LONG_S).tolist():
+        rows = len(clips[index])
+        held = int(rows * max(share, LEAST_HELD_OUT_S / clips.seconds[index]))
+        train += clips.cut(index, 0, rows - held)
+        valid += clips.cut(index, rows - held, held)
+    return train, valid
 
 
 def split_within_voices(
@@ -141,27 +160,19 @@ def split_within_voices(
     Validation is `valid` if that is given, and otherwise what `divide` holds out, such as `hold_out` with a share.
     Either way, other speakers are left out of it.
     """
-    if valid is not None:
-        train = clips.trainable()
-        remedy = "give --valid recordings of the same speakers, or leave it out"
-    else:
-        train, valid = divide(clips)
-        remedy = "record several sentences for each speaker"
-        if valid.utterances[0].split == "valid" and not _in_voices_of(train, valid):
-            warn(
-                "the dev split has only other speakers, so it is not used; some training sentences are held out"
-            )
-            train, valid = divide(train)
-
+    train = clips.trainable()
+    if valid is None:
+        own = _in_voices_of(train.where(lambda u: u.split != "valid") or train, train)
+        train, valid = divide(own)
     usable = _in_voices_of(train, valid)
     if not usable:
-        speakers = list(train.groups(lambda u: u.speaker))[:10]
-        raise InputError(f"{valid.utterances[0].path}: no validation speaker is in training ({speakers}); {remedy}")
-    if len(usable) < len(valid):
-        warn(f"{len(valid) - len(usable)} validation clips are not used, as their speakers are not in training")
+        remedy = "give several recordings of each speaker, and in --valid only the same speakers"
+        raise InputError(f"{valid.utterances[0].path}: no validation speaker is in training; {remedy}")
     return train, usable
 
 
-def _in_voices_of(train: Clips, valid: Clips) -> Clips:
-    speakers = train.groups(lambda u: u.speaker)
-    return valid.where(lambda u: u.speaker in speakers)
+def _in_voices_of(train: Clips, clips: Clips) -> Clips:
+    speakers = {u.speaker for u in train.utterances}
+    if others := {u.speaker for u in clips.utterances} - speakers:
+        warn(f"validation leaves out the speakers who are not in training, such as {min(others)!r}")
+    return clips.where(lambda u: u.speaker in speakers)

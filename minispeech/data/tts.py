@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ..errors import InputError, warn
+from ..errors import InputError, read_lines, warn
 from ..features import MelSettings, log_mel, pitch
 from ..models.tacotron import collate
 from ..text import Tokenizer, speakable
@@ -19,7 +19,6 @@ from ..vad import trim_silence
 from .cache import cached, read_dump, read_sound
 from .clips import Clips, hold_out, split_within_voices
 from .corpus import Corpus, Utterance
-from .corpus.lists import read_lines
 
 __all__ = ["SentenceBatch", "SentenceBatches", "load", "read_lexicon", "split", "statistics"]
 

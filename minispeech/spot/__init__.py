@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import audio, checkpoint
-from ..data.corpus import Corpus, Utterance, read_corpus
-from ..data.corpus.scoring import each_usable
+from ..data.corpus import Corpus, Utterance, each_usable, read_corpus
 from ..data.kws.keywords import signature
 from ..data.kws.labels import is_unlabelled, keywords_in, plain
 from ..data.kws.repeats import is_one_word, split_repeats

@@ -1,21 +1,14 @@
-"""From a folder or list to utterances: the only place that guesses. docs/data.md shows the layouts.
+"""From a folder or a list to utterances. docs/data.md shows the layouts. Each module uses only those above it:
 
-The way runs in one direction. Each module uses only those above it, and each reader returns what it found:
-
-    utterances   what a corpus is, and the names of splits
-    files        list a folder; find the file that a list means
-    lists        bytes to lines
-    tables       lines to rows with named cells
-    manifests    the reader of tables, and which of a folder's tables to read
-    kaldi        the reader of Kaldi's lists
-    folders      the readers of layouts that have no list
-    walk         choose the reader for each folder, and join what they return
-    read         `read_corpus`: walk, count each recording once, name the speakers
-    several      `read_corpora`: several corpora as one
-    scoring      the loop over a test part, for `evaluate`
+utterances   what a corpus is, the names of splits, and which audio two sets share
+files        list a folder, and find the recording that a list means
+lists        tables and Kaldi's lists
+read         the layouts of folders, `read_corpus` and `read_corpora`
 """
 
+from .read import read_corpora as read_corpora
 from .read import read_corpus as read_corpus
-from .several import read_corpora as read_corpora
 from .utterances import Corpus as Corpus
 from .utterances import Utterance as Utterance
+from .utterances import each_usable as each_usable
+from .utterances import split_of as split_of

@@ -1,76 +1,312 @@
-"""Text files as people save them: any common encoding and line ending."""
+"""Corpora that a list describes: CSV, TSV, pipe-separated, JSON, one path a line, or Kaldi's files."""
 
-import codecs
+import contextlib
+import csv
+import json
+import math
+import os
 import re
+from collections import Counter
+from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ...errors import InputError, warn
-from ...text import nfc
+from ...errors import InputError, read_lines
+from .files import find_audio, folders_around, name_in
+from .utterances import ALL_SPLIT_WORDS, Corpus, Utterance, nfc, split_of, tidy
 
-MAX_LINE_CHARACTERS = 100_000
+# Each column's accepted headers. Where a row has several, the last here wins.
+HEADERS = {
+    "path": "id utt_id file wav audio wav_file audio_file filename file_name wav_filename path filepath file_path "
+    "wav_path audio_path audio_filepath",
+    "text": "transcription transcript sentence text normalized_transcription normalized_text",
+    "speaker": "spk spk_id client_id speaker_name speaker_id speaker",
+    "label": "word keyword label",
+    "start": "begin_time begin start_time start_s start offset",
+    "end": "stop_time stop end_time end_s end",
+    "duration": "duration",
+    "split": "split",
+}
+COLUMN_OF = {header: column for column, headers in HEADERS.items() for header in headers.split()}
 
+SPAN_IN_OTHER_UNITS = r"\b(start|begin|offset|onset|end|stop)[^,]*(ms|msec|millisecond|sample|frame)s?\b"
+NOT_WORDS = r"(?i).*\.(txt|lab|textgrid|json|npy|pt|wav|flac|mp3|ogg)|\d+\.\d+|\d{5,}"  # a file, or a length
+SWALLOWED_ROW = r"\n.*(\S[,;]\S|\.(wav|flac|mp3|ogg|opus)\b)"  # in a quoted cell
+TOP_LINES = 50  # a header must be among these
 
-class Entry(NamedTuple):
-    line: int
-    value: str
-
-
-def _encodings(data: bytes) -> list[str]:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return ["UTF-32"]
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return ["UTF-16"]
-    if data.count(0) > len(data) // 10:
-        return ["UTF-16-LE" if data[1::2].count(0) > data[::2].count(0) else "UTF-16-BE"]
-    if data.decode(errors="ignore").isascii():
-        return ["UTF-8", "Windows-1252"]
-    return ["UTF-8"]  # a stray byte among good UTF-8 is damage, not Windows-1252
-
-
-def decode(path: Path) -> tuple[list[str], str]:
-    """Every line, blank ones too, so that numbers in messages match an editor's; and the encoding that was assumed."""
-    data = path.read_bytes()
-    for encoding in _encodings(data):
-        try:
-            text = data.decode(encoding)
-            break
-        except UnicodeDecodeError as error:
-            bad_line = data[: error.start].count(b"\n") + 1
-    else:
-        raise InputError(f"{path}:{bad_line}: not UTF-8, UTF-16 or Windows-1252 text; save it as UTF-8")
-
-    text = text.replace("\ufeff", "").replace("\0", "").rstrip("\x1a")  # byte-order marks, padding, DOS's end of file
-    lines = re.split(r"\r*\n|\r", text)
-    for number, line in enumerate(lines, 1):
-        if len(line) > MAX_LINE_CHARACTERS and path.suffix.lower() != ".json":  # JSON is often one line
-            raise InputError(f"{path}:{number}: over {MAX_LINE_CHARACTERS:,} characters in a line; split it")
-    return lines, encoding
+Row = dict[str, Any]  # cells by the names in HEADERS, and "where": the file and line
 
 
-def encoding_notes(name: object, encoding: str) -> list[str]:
-    if encoding == "UTF-8":
-        return []
-    return [f"{name}: not UTF-8, so read as {encoding}; if any letter comes out wrong, save it as UTF-8"]
+class Line(NamedTuple):
+    where: str  # the file and the line's number, for messages
+    text: str
 
 
-def read_lines(path: Path) -> list[str]:
-    """The lines of a file, with a warning if it is not UTF-8."""
-    lines, encoding = decode(path)
-    for note in encoding_notes(path, encoding):
-        warn(note)
-    return lines
+def _filled_lines(path: Path) -> list[Line]:
+    lines = enumerate(read_lines(path), 1)
+    return [Line(f"{path}:{number}", text.strip(" \ufeff")) for number, text in lines if text.strip(" \t,;|")]
 
 
-def read_pairs(path: Path) -> dict[str, Entry]:
-    """Kaldi's `key value` lines. A missing file has none."""
-    pairs: dict[str, Entry] = {}
-    for number, line in enumerate(read_lines(path) if path.is_file() else [], 1):
-        if not line.strip():
+# From rows to utterances
+
+
+def _span(row: Row) -> tuple[float, float | None]:
+    """(start, end) in seconds. An end of None is the recording's."""
+
+    def seconds(column: str, default: str) -> float:
+        return float(row.get(column, default).replace(",", "."))
+
+    with contextlib.suppress(ValueError):
+        start_s = seconds("start", "0")
+        end_s = seconds("end", "inf")
+        if "start" in row and "end" not in row:  # a duration alone is only the file's length
+            end_s = start_s + seconds("duration", "inf")
+        if end_s == -1:  # as Kaldi writes it
+            end_s = math.inf
+        if 0 <= start_s < end_s:
+            return start_s, None if end_s == math.inf else end_s
+    raise InputError(f"{row['where']}: its times are not a span; give them in seconds, the start before the end")
+
+
+def _split(row: Row) -> str:
+    value = row.get("split", "")
+    split = split_of(value, ALL_SPLIT_WORDS)
+    if value and not split:
+        raise InputError(f"{row['where']}: unknown split {value!r}; write train, dev or test, or rename the column")
+    return split
+
+
+def _utterances(
+    rows: list[Row], paths: list[Path | None], root: Path, corpus: Corpus, split: str = ""
+) -> Iterator[Utterance]:
+    """Each row whose audio was found, named by its path from `root` unless it has a name."""
+    n_rows = Counter(paths)
+    seen: dict[object, dict[str, str]] = {}
+    for row, path in zip(rows, paths, strict=True):
+        where = row["where"]
+        if not path:
+            corpus.skipped.append(f"{where}: no audio named {row.get('path', '')!r}; check the name")
             continue
-        key, *rest = line.split(maxsplit=1)
-        entry = Entry(number, "".join(rest).strip())
-        first = pairs.setdefault(nfc(key), entry)
-        if first.value != entry.value:
-            raise InputError(f"{path}:{number}: {key} is also on line {first.line} with another value; keep one")
+        start_s, end_s = _span(row)
+        said: Row = {column: tidy(row.get(column, "")) for column in ("speaker", "text", "label")}
+        if seen.setdefault((path, start_s, end_s), said) != said:
+            raise InputError(f"{where}: {path.name} is also listed above with other values; keep one")
+        name = name_in(root, path)
+        if "start" in row and n_rows[path] > 1:
+            name += f"-{start_s:.2f}"
+        yield Utterance(
+            row.get("name", name),
+            path,
+            **said,
+            split=_split(row) or split,
+            start_s=start_s,
+            end_s=end_s,
+            sources=row.get("sources", ()),
+            listed=True,
+        )
+
+
+# Tables
+
+
+def _separator(text: str) -> str:
+    """A line's first | or tab, or else its first semicolon or comma. A path alone may hold those two."""
+    mark = re.search(r"[|\t]|[;,](?!.*[|\t])(?!.*\.(wav|flac|mp3|ogg)$)", text)
+    return mark[0] if mark else "|"
+
+
+def _plain(header: str) -> str:
+    return re.sub(r"[\s-]+", "_", header.strip(' "').lower())
+
+
+def _row(where: str, record: dict[str, Any]) -> Row:
+    """A record's cells under our names for the columns."""
+    cells = {_plain(header): str(value) for header, value in record.items() if value not in ("", None)}
+    row = {column: cells[header] for header, column in COLUMN_OF.items() if header in cells}
+    return {**row, "where": where, "unused": cells.keys() - COLUMN_OF}
+
+
+def _json_rows(path: Path, lines: list[Line]) -> Iterator[Row]:
+    """One record a line, or one list of records."""
+    if not re.fullmatch(r"{.*}\s*", lines[0].text):
+        lines = [Line(str(path), "\n".join(read_lines(path)))]
+    for where, text in lines:
+        try:
+            value = json.loads(text, parse_constant=lambda _: None)  # pandas writes NaN for no value
+        except ValueError as error:
+            raise InputError(f"{where}: not valid JSON ({error}); write one object a line") from None
+        for record in value if isinstance(value, list) else [value]:
+            match record:
+                case [name, start, duration, str(out_path)]:  # VQ-CPC's
+                    dump = Path(out_path)
+                    row = _row(where, {"path": name, "start": start, "duration": duration, "speaker": dump.parent.name})
+                    yield {**row, "name": dump.name, "dump": dump}
+                case {"text": list() | dict()}:
+                    raise InputError(f"{where}: its text holds several values; give one string")
+                case dict():
+                    yield _row(where, record)
+                case _:
+                    yield {"where": where}
+
+
+def _literal(cell: str, line: str) -> str:
+    """With | or tabs, quotes belong to the transcript, unless a spreadsheet has plainly added them."""
+    quoted = re.fullmatch(r' *"(([^"]|"")*)" *', cell)
+    if quoted and (line.startswith('"') or '""' in cell):
+        return quoted[1].replace('""', '"')
+    return cell
+
+
+def _cells(lines: list[Line], separator: str) -> Iterator[tuple[str, list[str]]]:
+    """Where each row starts, and its cells less the empty ones at its end."""
+    remaining = iter(lines)
+    further = (f"\n{line.text}" for line in remaining)  # taken only while a quote is open
+    for where, text in remaining:
+        if separator in "|\t":
+            cells = [_literal(cell, text) for cell in text.split(separator)]
+        else:
+            try:
+                cells = next(
+                    csv.reader(chain([text], further), delimiter=separator, skipinitialspace=True, strict=True)
+                )
+                if re.search(SWALLOWED_ROW, " ".join(cells)):
+                    raise csv.Error
+            except csv.Error:
+                raise InputError(f"{where}: a quote is not closed at a cell's end; mend it, or separate by |") from None
+        cells = [cell.strip() for cell in cells]
+        while cells[1:] and not cells[-1]:
+            cells.pop()
+        yield where, cells
+
+
+def _rows_under_header(lines: list[Line], separator: str) -> Iterator[Row]:
+    (where, header), *body = _cells(lines, separator)
+    for name, count in Counter(map(_plain, header)).items():
+        if count > 1 and name in COLUMN_OF:
+            raise InputError(f"{where}: two columns are called {name}; rename or remove one")
+    for where, cells in body:
+        if len(cells) > len(header):
+            raise InputError(f"{where}: more cells than the header has names; quote text that holds a separator")
+        if cells != header:  # lists that were joined repeat it
+            yield _row(where, dict(zip(header, cells, strict=False)))
+
+
+def _rows_without_header(lines: list[Line]) -> Iterator[Row]:
+    """LJSpeech's `id|text` or `id|text|normalised text`, or paths alone. Other columns make every row "unclear"."""
+    votes = [_separator(line.text) for line in lines]
+    separator = max("|\t;,", key=votes.count)
+    rows = list(_cells(lines, separator))
+
+    wide = [cells for _, cells in rows if len(cells) > 2]
+    n_alike = sum(_share_a_word(*cells[1:]) for cells in wide)
+    needed = len(rows) if separator in ",;" else len(wide) / 2  # a comma may be the transcript's own
+    for where, (name, *texts) in rows:
+        unclear = len(texts) > (2 if n_alike >= needed else 1)
+        yield {"where": where, "path": name, "text": texts.pop() if texts else "", "unclear": unclear}
+
+
+def _share_a_word(text: str, normalised: str, *_: str) -> bool:
+    words = set(re.findall(r"\w+", text.lower()))
+    return not words or not words.isdisjoint(re.findall(r"\w+", normalised.lower()))
+
+
+def _rows(path: Path, corpus: Corpus) -> Iterator[Row]:
+    lines = _filled_lines(path)
+    if lines and (path.suffix == ".json" or lines[0].text.startswith('{"')):
+        return _json_rows(path, lines)
+    for index, (where, line) in enumerate(lines[:TOP_LINES]):
+        separator = _separator(line)
+        headers = COLUMN_OF.keys() & map(_plain, line.split(separator))
+        if "path" in map(COLUMN_OF.get, headers) and headers != {"id"}:
+            if index:
+                corpus.notes.append(f"{where}: all above this header is taken for a title, and not used")
+            return _rows_under_header(lines[index:], separator)
+    return _rows_without_header(lines)
+
+
+def _mel_dump(row: Row, table: Path) -> Path | None:
+    """VQ-CPC's mels, for when the audio is gone. Their path starts at the folder of the datasets, or further up."""
+    dumps = (folder / f"{row['dump']}.mel.npy" for folder in table.absolute().parents if "dump" in row)
+    return next(filter(os.path.isfile, dumps), None)
+
+
+def _check_columns(rows: list[Row], path: Path, corpus: Corpus) -> None:
+    """Refuse what would be misread, and name what is not used."""
+    for row in rows:
+        if row.get("unclear"):
+            raise InputError(f"{row['where']}: no header says what its cells are; add one such as path|speaker|text")
+    unused = ", ".join(sorted({header for row in rows for header in row.get("unused", ())}))
+    match = re.search(SPAN_IN_OTHER_UNITS, unused)
+    if match and "start" not in rows[0]:
+        raise InputError(f"{path}: column {match[0]} is not in seconds; give spans as start and end, in seconds")
+    if unused:
+        corpus.notes.append(f"{path}: columns that are not used: {unused}")
+    odd = [row for row in rows if re.fullmatch(NOT_WORDS, row.get("text", ""))]
+    if len(odd) > len(rows) / 2:
+        corpus.notes.append(f"{path}: its texts are file names or lengths, and are not used; list the words themselves")
+        for row in odd:
+            del row["text"]
+
+
+def read_table(path: Path, origins: list[Path], corpus: Corpus, split: str = "") -> list[Utterance]:
+    """What a table lists, or nothing if it names no audio that exists. `split` is for rows that give none."""
+    rows = list(_rows(path, corpus))
+    paths = find_audio([row.get("path", "") for row in rows], path, origins, corpus)
+    paths = [found or _mel_dump(row, path) for row, found in zip(rows, paths, strict=True)]
+    if not any(paths):
+        return []
+    _check_columns(rows, path, corpus)
+    corpus.layouts.add(path.name)
+
+    root = corpus.root
+    common = Path(os.path.commonpath([os.path.abspath(found.parent) for found in paths if found]))
+    if not common.is_relative_to(os.path.abspath(path.parent)):  # as when test/list.csv names files of ../wavs
+        split = split or split_of(os.path.relpath(path.parent, root))
+    if not common.is_relative_to(os.path.abspath(root)):
+        root = common
+    return list(_utterances(rows, paths, root, corpus, split))
+
+
+# Kaldi
+
+
+def read_pairs(path: Path) -> dict[str, str]:
+    """Kaldi's `key value` lines. A missing file has none."""
+    pairs: dict[str, str] = {}
+    for where, line in _filled_lines(path) if path.is_file() else []:
+        key, *rest = line.strip().split(maxsplit=1)
+        value = "".join(rest)
+        if pairs.setdefault(nfc(key), value) != value:
+            raise InputError(f"{where}: {key} is also on an earlier line with another value; keep one")
     return pairs
+
+
+def _recordings(scp: Path, corpus: Corpus) -> dict[str, Path | None]:
+    names = read_pairs(scp)
+    paths = find_audio(names.values(), scp, folders_around(scp), corpus)
+    return dict(zip(names, paths, strict=True))
+
+
+def read_kaldi(scp: Path, corpus: Corpus) -> Iterator[Utterance]:
+    """`wav.scp` or `mix.scp`, with the `text`, `utt2spk`, `segments` and `spkN.scp` beside it."""
+    folder = scp.parent
+    recordings = _recordings(scp, corpus)
+    source_lists = [_recordings(path, corpus) for path in sorted(folder.glob("spk[0-9].scp"))]
+    texts, speakers, segments = (read_pairs(folder / name) for name in ("text", "utt2spk", "segments"))
+
+    rows, paths = [], []
+    for key in segments or recordings:
+        file_name = re.sub(r"[/\\:]|^\.+", "_", key)  # commands name their outputs after it
+        row: Row = {"where": f"{scp} ({key})", "path": key, "name": name_in(corpus.root, folder / f"{file_name}.wav")}
+        recording = key
+        if segments:
+            try:
+                recording, row["start"], row["end"] = nfc(segments[key]).split()
+            except ValueError:
+                raise InputError(f"{folder}/segments: after {key}, give only a recording, a start and an end") from None
+        sources = tuple(source.get(recording) for source in source_lists)
+        rows.append({**row, "text": texts.get(key, ""), "speaker": speakers.get(key, ""), "sources": sources})
+        paths.append(recordings.get(recording) if all(sources) else None)
+    corpus.layouts.add("Kaldi")
+    return _utterances(rows, paths, corpus.root, corpus)

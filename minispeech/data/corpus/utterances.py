@@ -1,21 +1,32 @@
 """What a corpus is, whatever its layout."""
 
+import math
 import os
 import re
-from collections.abc import Iterable, Sequence
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TypeVar
 
-from ...text import nfc
+from ...errors import InputError, warn
 
 SPLIT_WORDS = {
-    "train": {"train", "training"},
-    "valid": {"dev", "val", "valid", "validation"},
-    "test": {"test", "testing", "eval"},
+    "train": "train",
+    "training": "train",
+    "dev": "valid",
+    "val": "valid",
+    "valid": "valid",
+    "validation": "valid",
+    "test": "test",
+    "testing": "test",
+    "eval": "test",
 }
-# wsj0-2mix's splits. They are also Common Voice's codes for Turkish, Chuvash and Tatar, and `cv` is its own initials.
-SHORT_SPLIT_NAMES = {"tr": "train", "cv": "valid", "tt": "test"}
-HELD_OUT = {"": 0, "train": 0, "valid": 1, "test": 2}  # how far from training each split is kept
+ALL_SPLIT_WORDS = {**SPLIT_WORDS, "tr": "train", "cv": "valid", "tt": "test"}  # wsj0-2mix's are also initials
+SPLITS = ["", "train", "valid", "test"]  # each is kept further from training than the one before
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,10 +54,8 @@ class Corpus:
     utterances: list[Utterance] = field(default_factory=list)
     layouts: set[str] = field(default_factory=set)
     skipped: list[str] = field(default_factory=list)  # "file: cause; remedy"
-    orphans: list[str] = field(default_factory=list)  # where there are transcripts without audio
     noise: list[Utterance] = field(default_factory=list)  # Speech Commands' background recordings
     notes: list[str] = field(default_factory=list)  # what was assumed, or not used
-    unread: list[Path] = field(default_factory=list)  # files that no reader has taken
     parts: list["Corpus"] = field(default_factory=list)  # the corpora that this one joins, if several were given
 
     @property
@@ -54,52 +63,71 @@ class Corpus:
         """What messages call it: its folder, or those of its parts."""
         return " + ".join(str(part.root) for part in self.parts or [self])
 
-    @property
-    def layout(self) -> str:
-        return " + ".join(sorted(self.layouts))
-
     def test_part(self) -> list[Utterance]:
         """What `evaluate` scores: the test split if there is one, or everything."""
         return [u for u in self.utterances if u.split == "test"] or self.utterances
 
-
-def join(root: Path, corpora: Sequence[Corpus]) -> Corpus:
-    """All that is in `corpora`, in their order."""
-    whole = Corpus(root)
-    for corpus in corpora:
-        whole.utterances += corpus.utterances
-        whole.layouts |= corpus.layouts
-        whole.skipped += corpus.skipped
-        whole.orphans += corpus.orphans
-        whole.noise += corpus.noise
-        whole.notes += corpus.notes
-        whole.unread += corpus.unread
-    return whole
+    def without(self, other: "Corpus") -> "Corpus":
+        """This training corpus, less the audio that also lies in the validation corpus `other`."""
+        kept = apart_from(other.utterances, self.utterances)
+        if not kept:
+            raise InputError(f"{self.title}: all of it is also in {other.title}; validate on other recordings")
+        notes = self.notes
+        if n_shared := len(self.utterances) - len(kept):
+            notes = [*notes, f"{n_shared} recordings are also in {other.title}, and are not trained on"]
+        return replace(self, utterances=kept, notes=notes)
 
 
-def split_of(name: str) -> str:
-    """The split that a name such as `train-clean-100` stands for, or "". In `cv_test` the whole word decides."""
-    words = set(re.split(r"[-_. ]", name.lower()))
-    for split, known in SPLIT_WORDS.items():
-        if words & known:
-            return split
-    return next((split for short, split in SHORT_SPLIT_NAMES.items() if short in words), "")
+def _identity(path: Path) -> object:
+    """The same for every link to a file and every spelling of its path."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return path
+    return status.st_dev, status.st_ino
 
 
-def in_split(corpus: Corpus, split: str) -> Corpus:
-    """The corpus with its utterances in `split`, but for those that are already held further out."""
-    if not split:
-        return corpus
-    moved = [u if HELD_OUT[u.split] > HELD_OUT[split] else replace(u, split=split) for u in corpus.utterances]
-    return replace(corpus, utterances=moved)
+def apart_from(others: Iterable[Utterance], utterances: list[Utterance]) -> list[Utterance]:
+    """The utterances that share no audio with any of `others`."""
+    spans = defaultdict(list)
+    for u in others:
+        for path in (u.path, *u.sources):
+            spans[_identity(path)].append((u.start_s, u.end_s or math.inf))
+
+    def overlaps(u: Utterance) -> bool:
+        end_s = u.end_s or math.inf
+        return any(start < end_s and u.start_s < end for start, end in spans[_identity(u.path)])
+
+    return [u for u in utterances if not overlaps(u)] if spans else utterances
 
 
-def name_in(path: Path, root: Path) -> str:
-    relative, _ = os.path.splitext(os.path.relpath(path, root))
-    return nfc(relative.replace(os.sep, "/"))
+def split_of(name: str, known: dict[str, str] = SPLIT_WORDS) -> str:
+    """The split that a name such as `train-clean-100` stands for, or ""."""
+    words = re.split(r"[-_. ]", name.lower())
+    return next((split for word, split in known.items() if word in words), "")
 
 
-def some(names: Iterable[object], most: int = 12) -> str:
-    """For a message: "a, b, c and 4 more"."""
-    words = [str(name) for name in names]
-    return ", ".join(words[:most]) + (f" and {len(words) - most} more" if len(words) > most else "")
+def nfc(text: str) -> str:
+    """Accents composed, since macOS decomposes those of file names."""
+    return unicodedata.normalize("NFC", text)
+
+
+def tidy(text: str) -> str:
+    return " ".join(nfc(text).split())
+
+
+def each_usable(corpus: Corpus, read: Callable[[Utterance], Result]) -> Iterator[tuple[Utterance, Result]]:
+    """Each utterance of the test part, with what `read` gives for it. One that raises an InputError is skipped."""
+    for line in corpus.notes + corpus.skipped:
+        warn(line)
+    any_usable = False
+    for utterance in corpus.test_part():
+        try:
+            result = read(utterance)
+        except InputError as error:
+            warn(f"skipped {error}")
+            continue
+        any_usable = True
+        yield utterance, result
+    if not any_usable:
+        raise InputError(f"{corpus.root}: no usable audio; mend the files above")
