@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .checkpoint import replacing
 from .data.kws.frontend import SPLICE, STRIDE, row_span, without_dead_channels
 from .errors import optional
 from .features import mel_filters, stft
@@ -30,7 +31,7 @@ def trace(
 ) -> bytes:
     """The ONNX file of a module, from named examples of its arguments. `options` are for `torch.onnx.export`."""
     onnx = optional("onnx", "onnx")
-    optional("onnxscript", "onnx")
+    optimizer = optional("onnxscript.optimizer", "onnx")
     logging.getLogger("torch.onnx._internal.exporter._registration").setLevel(logging.ERROR)  # it misses torchvision
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -41,9 +42,12 @@ def trace(
             output_names=outputs,
             opset_version=OPSET,
             dynamo=True,
+            optimize=False,  # its rewrites can leave an invalid graph, and onnxruntime makes its own
             verbose=False,
             **options,
         )
+    optimizer.fold_constants(program.model, onnx_shape_inference=True)
+    optimizer.remove_unused_nodes(program.model)
     model = program.model_proto
     model.ir_version = IR_VERSION
     onnx.helper.set_model_props(model, metadata)
@@ -127,11 +131,11 @@ class _FromSamples(nn.Module):
 
 
 @torch.no_grad()
-def export(path: str | Path, out: str | Path, channels: int = 1, *, audio: bool = False) -> float:
+def export(path: str | Path, out: str | Path, channels: int = 1, *, audio: bool = False) -> None:
     """Write a keyword checkpoint as a graph, with its settings as metadata.
 
     The graph takes features and gives log posteriors; with `audio`, it takes samples and gives scores and events.
-    It is first run in onnxruntime, and the result is the largest difference from torch.
+    It is first checked in onnxruntime against torch.
     """
     runtime = optional("onnxruntime", "onnx")
     detector = Detector(path)
@@ -172,11 +176,8 @@ def export(path: str | Path, out: str | Path, channels: int = 1, *, audio: bool 
     inputs = {name: torch.rand(shape, generator=generator) for name, shape in shapes.items()}
     graph = trace(module, inputs, outputs, {"minispeech": json.dumps(settings)}, dynamic_shapes=dynamic_shapes)
     results = runtime.InferenceSession(graph).run(None, {name: value.numpy() for name, value in inputs.items()})
-    pairs = zip(results, module(*inputs.values()), strict=True)
-    errors = np.concatenate([(result - expected.numpy()).ravel() for result, expected in pairs])
-    difference = float(np.abs(errors).max())
-    if not difference < TOLERANCE:
-        raise RuntimeError(f"onnxruntime differs from torch by {difference:.2g}")
+    for result, expected in zip(results, module(*inputs.values()), strict=True):
+        np.testing.assert_allclose(result, expected, atol=TOLERANCE, err_msg="onnxruntime differs from torch")
 
-    Path(out).write_bytes(graph)
-    return difference
+    with replacing(out) as temporary:
+        temporary.write_bytes(graph)

@@ -212,6 +212,21 @@ def test_save_keeps_the_audio_of_each_event(model, tmp_path, capsys, monkeypatch
         np.testing.assert_allclose(sf.read(path, dtype="int16")[0], expected, atol=1)
 
 
+def test_save_refuses_before_any_work_and_never_replaces_an_input(model, tmp_path, capsys):
+    first, second = (write(tmp_path / "in" / name, WAVE) for name in ("a.wav", "b[1].wav"))
+    heard = tmp_path / "heard"
+    run("spot", model, second, "--save", heard)
+    clips = sorted(heard.iterdir())
+    assert len(lines(capsys)) == len(clips) == 3
+    clips[0].write_bytes(b"mine")
+    printed = refused(capsys, "spot", model, first, second, "--save", heard)
+    assert "--overwrite" in printed.err and not printed.out
+    assert sorted(heard.iterdir()) == clips and clips[0].read_bytes() == b"mine"
+    assert "is an input" in refused(capsys, "spot", model, second, clips[1], "--save", heard, "--overwrite").err
+    run("spot", model, second, "--save", heard, "--overwrite")
+    assert sf.info(clips[0]).duration > 1
+
+
 # Scores
 
 

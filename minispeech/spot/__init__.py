@@ -8,18 +8,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import audio, checkpoint
+from .. import audio, checkpoint, pretrained
 from ..data.corpus import Corpus, Utterance, each_usable, read_corpus
 from ..data.kws.keywords import signature
 from ..data.kws.labels import is_unlabelled, keywords_in, plain
 from ..data.kws.repeats import is_one_word, split_repeats
-from ..errors import InputError, warn
+from ..errors import InputError, say, warn
 from ..features import MelSettings
 from ..metrics import rate_interval, share_interval
 from ..models.dfsmn import DFSMN
 from .peaks import Peak, PeakStream, fire
 
-SWEEP = [*(n / 20 for n in range(2, 19)), 0.93, 0.95, 0.97, 0.98, 0.99]  # the thresholds of the DET curve
+# The thresholds of the DET curve.
+SWEEP = [0.1, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.45, 0.5, 0.55, 0.6, 0.65, 0.7, 0.75, 0.8, 0.85, 0.9]
+SWEEP += [0.93, 0.95, 0.97, 0.98, 0.99]
 FILES_TO_JUDGE_A_FOLDER = 20
 
 
@@ -47,7 +49,7 @@ class Detector:
     def __init__(
         self, path: str | Path, device: str = "cpu", *, thresholds: float | Mapping[str, float] | None = None
     ) -> None:
-        state = checkpoint.load(path, "kws")
+        state = pretrained.load(path, "kws")
         config = state["config"]
         if "symbols" in config:
             raise InputError(f"{path}: a base, which knows no keyword; give it to train_kws.py as --init")
@@ -111,7 +113,7 @@ class Detector:
         pieces = wave if isinstance(wave, Iterator) else [wave]
         peaks = self.peak_stream(rate).run(pieces, floor=0.0)
         best = max(peaks, key=lambda peak: peak.score, default=None)
-        return _event(best) if best else None
+        return best and _event(best)
 
     def peak_stream(self, rate: int) -> PeakStream:
         return PeakStream(self.model, self.settings, self.keywords, self.n_states, rate)
@@ -145,8 +147,8 @@ class _Heard(NamedTuple):
 def _hear(detector: Detector, utterance: Utterance, keyword: str | None) -> _Heard:
     repeats = split_repeats(utterance) if keyword else []
     floor = 0.0 if keyword else min(*SWEEP, *detector.thresholds.values())
-    stream = detector.peak_stream(audio.sample_rate(utterance.path))
-    blocks = audio.blocks(utterance.path, utterance.start_s, utterance.end_s)
+    blocks, rate = audio.stream(utterance.path, utterance.start_s, utterance.end_s)
+    stream = detector.peak_stream(rate)
     peaks = list(stream.run(blocks, floor))
 
     repeat_of = {}
@@ -184,7 +186,7 @@ def _errors(
         _percent("miss_percent", misses, n_said),
         false_alarms=false_alarms,
         false_alarms_per_hour=false_alarms / hours,
-        false_alarms_per_hour_interval=list(rate_interval(false_alarms, hours)),
+        false_alarms_per_hour_interval=rate_interval(false_alarms, hours),
     )
 
 
@@ -217,7 +219,8 @@ def evaluate(detector: Detector, data: str | Path, *negatives: str | Path) -> di
         corpus = read_corpus(path)
         said = keywords_in(corpus, keywords)
         if path is data and len(keywords) == 1 and _holds_single_words(corpus):
-            said = dict.fromkeys(said, keywords[0])
+            say(f"{data}: taken for recordings of the keyword, as in training; other audio goes in --negatives")
+            said = dict.fromkeys(said, *keywords)
         corpus = replace(corpus, utterances=list(said))
         recordings += [heard for _, heard in each_usable(corpus, lambda u, said=said: _hear(detector, u, said[u]))]
 
@@ -237,7 +240,7 @@ def evaluate(detector: Detector, data: str | Path, *negatives: str | Path) -> di
         positives=n_said,
         training_files=None if detector.training_signatures is None else n_in_training,
         **_percent("accuracy_percent", n_right, n_said),
-        confusions={keyword: dict(counts) for keyword, counts in confusions.items()},
+        confusions=confusions,
         keywords={
             keyword: dict(threshold=threshold, **_errors(recordings, detector.thresholds, [keyword], hours))
             for keyword, threshold in detector.thresholds.items()

@@ -18,7 +18,6 @@ from ..models.dfsmn import DFSMN, MAX_GAP_ROWS, by_state, keyword_scores
 
 HOLD_FRAMES = 4  # a peak must beat the scores of this many frames on each side
 IMPOSSIBLE = -1e4  # the log posterior of frames outside the stream
-BLOCK_SAMPLES = 2**18  # the most that goes through the model at once
 
 
 class Peak(NamedTuple):
@@ -43,14 +42,13 @@ def decode(log_posteriors: Tensor, n_states: int) -> tuple[Tensor, Tensor, Tenso
     """
     scores, starts = keyword_scores(log_posteriors, n_states)  # (history + T, K)
     best, winners = scores.max(1, keepdim=True)
-    lengths = torch.arange(len(scores)) - starts.gather(1, winners)[:, 0]
-
     first = history_frames(n_states) - HOLD_FRAMES
     decided = slice(first, -HOLD_FRAMES)
+    lengths = (torch.arange(len(scores)) - starts.gather(1, winners)[:, 0])[decided]
     neighbours = best[first - HOLD_FRAMES :, 0].unfold(0, 2 * HOLD_FRAMES + 1, 1)  # (T, 2·HOLD_FRAMES + 1)
     is_peak = neighbours.argmax(1) == HOLD_FRAMES
-    half_states = lengths[decided] / (2 * (n_states - 1))
-    return scores[decided], is_peak, lengths[decided], half_states.clamp(max=HOLD_FRAMES)
+    half_states = lengths / (2 * (n_states - 1))
+    return scores[decided], is_peak, lengths, half_states.clamp(max=HOLD_FRAMES)
 
 
 def fire(peaks: Iterable[Peak], thresholds: Mapping[str, float], fired_frame: int = -1) -> Iterator[Peak]:
@@ -89,9 +87,9 @@ class PeakStream:
         """The peaks of at least `floor` that are now certain. `wave` is float32 (samples, channels)."""
         self.heard_s += len(wave) / self.rate
         peaks = []
-        for start in range(0, len(wave), BLOCK_SAMPLES):
+        for start in range(0, len(wave), audio.BLOCK_SAMPLES):
             self.channels = wave.shape[1]
-            block = self._resampler.push(wave[start : start + BLOCK_SAMPLES])
+            block = self._resampler.push(wave[start : start + audio.BLOCK_SAMPLES])
             peaks += self._listen(block, floor)
         return peaks
 
