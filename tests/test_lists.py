@@ -154,7 +154,7 @@ def test_damaged_lists_never_crash(read, tmp_path, seed):
         ('path,text\nb,"one\nc,"two\n', ":2: a quote is not closed"),
         ('path,text\nb,"one\nc,two"\n', ":2: a quote is not closed"),
         ("path,text,Text\nb,one,two\n", ":1: two columns are called text"),
-        ("path,start_ms,end_ms\nb,0,500\n", ": column start_ms is not in seconds"),
+        ("path,start_ms,end_ms\nb,0,500\n", ": column end_ms is not in seconds"),
         ("path,start,end\nb,inf,\n", ":2: its times"),
         ('{"path": "b", "text": ["one", "two"]}', ":1: its text holds several values"),
     ],

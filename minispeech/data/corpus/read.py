@@ -27,17 +27,8 @@ SPEAKER_IN_NAME = {
     "audio files": r"(?s)().*",
 }
 MIXTURE_FOLDERS = ("mix", "mix_clean", "mix_both")  # the first that exists is used
-WRAPPERS = {
-    "",
-    "wav",
-    "wavs",
-    "audio",
-    "clips",
-    "flac",
-    "wav48",
-    "wav48_silence_trimmed",
-    "out_tacotron",
-}  # folders that name nobody
+# Folders that name nobody.
+WRAPPERS = {"", "wav", "wavs", "audio", "clips", "flac", "wav48", "out_tacotron", *MIXTURE_FOLDERS}
 TABLE_KINDS = {"metadata": "main", "manifest": "main", "validated": "validated"}  # the last is Common Voice's
 NOT_LIBRITTS_NOTES = r".*(?<!\.original)(?<!\.trans)(?<!\.book)"
 TABLE = rf"(?i){NOT_LIBRITTS_NOTES}\.([ctp]sv|jsonl?|ndjson)|metadata.*\.txt|(validation|testing)_list\.txt"
