@@ -9,14 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from minispeech import audio, checkpoint, flags
-from minispeech.data import cpc as crops
-from minispeech.data import vocoder as excerpts
+from minispeech import audio, checkpoint, flags, pretrained
 from minispeech.data.clips import hold_out, split_within_voices
-from minispeech.data.vc import DisguisedBatch, Disguises, content
+from minispeech.data.vc import VCBatch, VCBatches, content, statistics
+from minispeech.data.vocoder import load_waves
 from minispeech.errors import InputError, clean_exit
 from minispeech.features import MELS, MelSettings
-from minispeech.models import cpc
+from minispeech.models.cpc import Encoder
 from minispeech.models.vc import PRESETS, Decoder
 from minispeech.pictures import save_picture
 from minispeech.script import Run
@@ -29,71 +28,52 @@ RECIPES = {
     "small": dict(SHARED, steps=3000, batch_size=8, lr=4e-3, validate_every=1000),
     "paper": dict(SHARED, steps=100_000, batch_size=64, lr=1e-3, validate_every=5000),
 }
+DEPARTURES = "a convolutional decoder of mels, which is given the pitch, and by default unquantised vectors"
 VALID_SHARE = 0.02  # of the recordings
-MAX_VALID_CLIPS = 200
-MAX_VALID_BATCHES = 8
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = flags.parser(__doc__, monitor="loss")
+    parser.add_argument(
+        "--units", type=Path, metavar="CHECKPOINT", help="of train_cpc.py (default: --init's, or shipped)"
+    )
     add = parser.add_argument_group("voice conversion").add_argument
-    add("--units", type=Path, metavar="CHECKPOINT", help="of train_cpc.py (default: that of --init, or the demo's)")
     add("--input", choices=("vectors", "units"), default="vectors", help="the encoder's, before or after quantising")
     add("--features", choices=MELS, default="16k", help="mel settings; the shipped vocoder serves 16k")
-    add("--batch-size", type=flags.number(int, 1, 4096), help="excerpts in a batch")
-    add("--crop-frames", type=flags.number(int, 32, 4096), default=128, help="mel frames in an excerpt")
-    add("--speed-range", type=flags.number(float, 0, 0.5), default=0.2, help="of the disguise, as a log; 0 is none")
-    return flags.parse(parser, argv, "vc", RECIPES)
+    add("--batch-size", type=flags.COUNT, help="excerpts in a batch")
+    add("--crop-frames", type=flags.number(int, 32), default=128, help="mel frames in an excerpt")
+    add("--speed-range", type=flags.number(float, 0, 0.5), default=0.2, help="as a log; 0 perturbs nothing")
+    args = flags.parse(parser, argv, "vc", RECIPES, inherited=["features", "input"])
+    if args.resuming and "units" not in parser.parse_args(argv):
+        args.units = None  # the checkpoint holds the encoder, so the file that it came from may change or go
+    return args
 
 
-def find_encoder(args: argparse.Namespace, run: Run) -> tuple[cpc.Encoder, dict[str, Any]]:
-    """The encoder, and its config. A decoder knows only its own encoder's units, so inherited weights keep theirs."""
-    if run.inherited:
-        if args.units and not run.resuming:
-            run.warn(f"--units is not used, since {args.init} holds the encoder that its decoder learnt from")
-        config = run.inherited["encoder"]
-        return cpc.Encoder(**config["model"]), config  # the Trainer loads its weights
-    if args.units:
-        state = checkpoint.load(args.units, "cpc")
-        config = {key: state["config"][key] for key in ("model", "features")}
-        return checkpoint.build_model(cpc.Encoder, state, args.units, prefix="encoder."), config
-    if args.data or args.input == "units":
-        raise InputError("no encoder: train one with train_cpc.py, and give its best.pt after --units")
-    run.warn("no --units: the encoder is untrained, so its vectors keep much of the source's voice")
-    sizes: dict[str, Any] = dict(cpc.PRESETS["small"], n_mels=crops.FEATURES["normalised"].n_mels)
-    return cpc.Encoder(**sizes), dict(model=sizes, features="normalised")
+def find_encoder(units: Path | None, start: dict[str, Any] | None) -> tuple[Encoder, dict[str, Any]]:
+    """The encoder, and its config. A decoder knows only its own encoder's units, so a run's `start` keeps its own."""
+    if start and not units:
+        state = dict(start, config=start["config"]["encoder"])
+    else:
+        state = pretrained.load(units or "shipped", "cpc")
+    codebook = "encoder.quantizer.embedding"
+    if start and not state["model"][codebook].equal(start["model"][codebook]):
+        raise InputError(f"--units {units}: the decoder learnt from another encoder; leave this out, or start afresh")
+    encoder = checkpoint.build_model(Encoder, state, units, prefix="encoder.")
+    return encoder.requires_grad_(False), {key: state["config"][key] for key in ("model", "features")}
 
 
-def prepare(
-    args: argparse.Namespace, run: Run, settings: MelSettings, feature_kind: str
-) -> tuple[Disguises, Disguises, list[str]]:
-    """The training and the validation batches, and the names of the speakers."""
-    clips = excerpts.load(run.corpus(), settings.rate, args.cache)
-    valid_corpus = run.valid_corpus()
-    valid = excerpts.load(valid_corpus, settings.rate, args.cache) if valid_corpus else None
-    train, valid = split_within_voices(clips, valid, partial(hold_out, share=VALID_SHARE, at_most=MAX_VALID_CLIPS))
-    speakers = sorted(train.groups(lambda u: u.speaker))
-
-    shared = dict(batch_size=args.batch_size, frames=args.crop_frames, speed_range=args.speed_range)
-    train_set = Disguises(train, settings, feature_kind, speakers, **shared)
-    valid_set = Disguises(valid, settings, feature_kind, speakers, **shared, max_batches=MAX_VALID_BATCHES)
-    return train_set, valid_set, speakers
-
-
-def save_sample(
-    trainer: Trainer, decoder: Decoder, batch: DisguisedBatch, units: Tensor, settings: MelSettings
-) -> None:
+def save_sample(trainer: Trainer, decoder: Decoder, batch: VCBatch, units: Tensor, settings: MelSettings) -> None:
     """One excerpt as recorded, rebuilt in its own voice, and converted to the next speaker's."""
-    own = int(batch.speakers[0])
-    other = (own + 1) % len(decoder.pitch_centre)
-    f0_hz = torch.stack([batch.f0_hz[0], decoder.move_pitch(batch.f0_hz[0], other)])  # (2, T)
-    speakers = torch.tensor([own, other], device=trainer.device)
-    rebuilt, converted = decoder(units[:1].expand(2, -1, -1), batch.positions, f0_hz, speakers).nan_to_num()
+    _, positions, (own_hz, *_), (own, *_), (mel, *_) = batch
+    other = (own + 1) % decoder.speakers.num_embeddings
+    moved_hz = decoder.move_pitch(own_hz, int(other))
+    mels = decoder(units[:1], positions, torch.stack([own_hz, moved_hz]), torch.stack([own, other]))
+    rebuilt, converted = mels.nan_to_num()  # a wild sample must not end the run
     to_wave = choose_vocoder(None, settings)
     with trainer.samples() as folder:
-        save_picture(folder / "mels.png", batch.mels[0], rebuilt, converted)
-        audio.write(folder / "source.wav", to_wave(batch.mels[0]), settings.rate)
-        audio.write(folder / "converted.wav", to_wave(converted, f0_hz=f0_hz[1]), settings.rate)
+        save_picture(folder / "mels.png", mel, rebuilt, converted)
+        audio.write(folder / "source.wav", to_wave(mel), settings.rate)
+        audio.write(folder / "converted.wav", to_wave(converted, f0_hz=moved_hz), settings.rate)
 
 
 @clean_exit()
@@ -102,33 +82,49 @@ def main(argv: list[str] | None = None) -> None:
     run = Run(args)
 
     # Encoder: it is frozen, and it stays in the checkpoint, which is then all that `convert` needs.
-    encoder, encoder_config = find_encoder(args, run)
-    encoder.requires_grad_(False)
-    input_kind = run.inherit("input", args.input, flag="--input")
+    encoder, encoder_config = find_encoder(args.units, run.start)
 
-    # Data: excerpts of the target voices. The encoder hears each in disguise (at another speed, in a room and in
+    # Data: excerpts of the target voices. The encoder hears each perturbed (at another speed, in a room and in
     # noise), so that the decoder must take the voice from its speaker embedding.
-    settings = MelSettings(**run.inherit("features", asdict(MELS[args.features]), flag="--features"))
-    train_set, valid_set, speakers = prepare(args, run, settings, encoder_config["features"])
+    settings = MELS[args.features]
+    corpus, valid_corpus = run.corpora()
+    clips = load_waves(corpus, settings.rate, args.cache)
+    given = load_waves(valid_corpus, settings.rate, args.cache) if valid_corpus else None
+    train, valid = split_within_voices(clips, given, partial(hold_out, share=VALID_SHARE, at_most=200))
+    speakers = sorted({u.speaker for u in train.utterances})
+    options = dict(kind=encoder_config["features"], speakers=speakers, speed_range=args.speed_range)
+    train_set = VCBatches(train, settings, args.batch_size, args.crop_frames, device=run.data_device, **options)
+    valid_set = VCBatches(valid, settings, args.batch_size, args.crop_frames, max_batches=8, **options)
 
-    # Decoder: its buffers hold the corpus's mel_mean and mel_std, and each speaker's pitch_centre and pitch_spread.
+    # Decoder: its buffers hold the mean and deviation of the corpus's mels, and each speaker's range of pitch.
     unit_dim = encoder.quantizer.embedding.shape[1] + 1  # with the level
-    sizes = run.sizes(Decoder, PRESETS, n_speakers=len(speakers), unit_dim=unit_dim, n_mels=settings.n_mels)
-    decoder = Decoder(**sizes)
-    decoder.load_state_dict(train_set.statistics(), strict=False)
-    run.compile([decoder.content, decoder.voice])
+    model_config = run.model_config(
+        Decoder, PRESETS, n_speakers=len(speakers), unit_dim=unit_dim, n_mels=settings.n_mels
+    )
+    decoder = Decoder(**model_config)
+    decoder.mel_std, decoder.mel_mean, pitch_ranges = statistics(train, settings, speakers)
 
     # Trainer: it resumes or loads --init here, which matches the speakers' rows by name.
     model = nn.ModuleDict(dict(encoder=encoder, decoder=decoder))
     rows = {f"decoder.{name}": speakers for name in ("speakers.weight", "pitch_centre", "pitch_spread")}
-    config = dict(model=sizes, encoder=encoder_config, input=input_kind, features=asdict(settings), speakers=speakers)
-    config["data"] = dict(train=train_set.clips.fingerprint(), valid=valid_set.clips.fingerprint())
+    config = {
+        "model": model_config,
+        "encoder": encoder_config,
+        "input": args.input,
+        "features": asdict(settings),
+        "speakers": speakers,
+        "data": {"train": train.fingerprint(), "valid": valid.fingerprint()},
+    }
     trainer = run.trainer(model, run.optimizer(decoder), run.schedule(), config=config, rows=rows)
+    trainer.say(f"this converter departs from its paper: {DEPARTURES}")
+
+    # The pitch is always that of these recordings: the same name may have been another voice in --init.
+    decoder.pitch_centre, decoder.pitch_spread = pitch_ranges.to(trainer.device)
 
     def validate() -> dict[str, Any]:
         scores = []
         for index, batch in enumerate(trainer.held_out(valid_set)):
-            units = content(encoder, batch.features, input_kind)
+            units = content(encoder, batch.features, args.input)
             mels = decoder(units, batch.positions, batch.f0_hz, batch.speakers)
             scores.append((len(mels), dict(loss=decoder.loss(mels, batch.mels))))
             if index == 0 and trainer.is_writer:
@@ -141,8 +137,8 @@ def main(argv: list[str] | None = None) -> None:
 
     for _epoch in trainer.epochs():
         for batch in trainer.batches(train_set):
-            # Forward: from the units (B, U, D) of the disguised speech to the mels (B, T, mels) of the plain speech.
-            units = content(encoder, batch.features, input_kind)
+            # Forward: from the units (B, U, D) of the perturbed speech to the mels (B, T, mels) of the plain speech.
+            units = content(encoder, batch.features, args.input)
             with trainer.autocast():
                 mels = decoder(units, batch.positions, batch.f0_hz, batch.speakers)
             loss = decoder.loss(mels, batch.mels)
@@ -157,7 +153,7 @@ def main(argv: list[str] | None = None) -> None:
                 trainer.checkpoint(validate())
 
     voice = ["--speaker", speakers[0]] if len(speakers) > 1 else []
-    trainer.say(run.how_to_use("convert", valid_set.clips.utterances[0].path, *voice, "--out", "converted"))
+    trainer.say(run.how_to_use("convert", valid.utterances[0].path, *voice, "--out", "converted"))
 
 
 if __name__ == "__main__":

@@ -129,12 +129,15 @@ def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
     recipe = config.get("recipe", {"defaults": {}})
     flags = recipe.pop("defaults") | recipe  # which leaves the preset
     renamed = {"architecture": "model", "n_states": "states", "frozen_units": "freeze"}
-    for key in ("language", "keywords", "loss", "features", *renamed):
+    for key in ("language", "keywords", "loss", "features", "input", *renamed):
         if not isinstance(config.get(key, {}), dict):
             flags[renamed.get(key, key)] = config[key]
     for key in ("recipe", "word_finder", "frozen_units", "data", "data_now"):  # the same corpus now has another digest
         config.pop(key, None)
     extra.pop("stock", None)  # excerpts of a keyword base's training speech
+    if task in ("vocoder", "vc"):
+        names = {(16000, 1e-3): "16k", (22050, 1e-5): "hifigan", (24000, 1e-3): "ttslearn", (22050, 1e-6): "natspeech"}
+        flags["features"] = names[config["features"]["rate"], config["features"]["floor"]]
     if task == "dcnet":
         flags["rate"] = config["features"]["rate"]
         config["model"] = {"denoise": False, "find_solos": False} | config["model"]

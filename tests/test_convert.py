@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import scipy.signal
 import scipy.stats
 import soundfile as sf
 import torch
@@ -14,9 +15,9 @@ import train_vc
 from minispeech import audio, checkpoint, convert
 from minispeech.__main__ import main
 from minispeech.convert import Converter
-from minispeech.data import vocoder as excerpts
 from minispeech.data.corpus import read_corpus
-from minispeech.data.vc import Disguises
+from minispeech.data.vc import VCBatches
+from minispeech.data.vocoder import load_waves
 from minispeech.errors import InputError
 from minispeech.features import MELS
 from minispeech.models import vc
@@ -57,10 +58,10 @@ def test_gaps_in_the_pitch_are_filled_from_their_edges():
 
 @pytest.mark.parametrize("name", ["16k", "hifigan"])
 @pytest.mark.parametrize("seed", range(3))
-def test_a_disguised_excerpt_stays_in_time_with_its_mel(seed, name, corpus):
+def test_a_perturbed_excerpt_stays_in_time_with_its_mel(seed, name, corpus):
     settings, speakers = MELS[name], [f"v{n}" for n in range(1, 9)]
-    clips = excerpts.load(read_corpus(corpus), settings.rate)
-    source = Disguises(clips, settings, "normalised", speakers, batch_size=6, frames=100, speed_range=0.3)
+    clips = load_waves(read_corpus(corpus), settings.rate)
+    source = VCBatches(clips, settings, batch_size=6, frames=100, kind="normalised", speakers=speakers, speed_range=0.3)
     batch = source.batch(0, 0, 0, np.random.default_rng(seed))
     assert batch.f0_hz.shape == batch.mels.shape[:2] == (6, 100)
     heard = torch.nn.functional.avg_pool1d(batch.features.amax(1, keepdim=True), 2).mT  # a level for each unit
@@ -90,9 +91,9 @@ def test_the_sources_level_does_not_matter(converter, speech):
 
 def test_a_long_recording_is_cut_in_its_pauses_as_it_arrives():
     rng = np.random.default_rng(0)
-    wave = np.concatenate([np.r_[rng.normal(0, 0.1, rng.integers(16000, 90000)), np.zeros(4000)] for _ in range(30)])
+    wave = np.concatenate([np.r_[rng.normal(0, 0.1, rng.integers(16000, 90000)), np.zeros(5000)] for _ in range(30)])
     blocks = iter(np.array_split(wave.astype(np.float32), 100))
-    stream = convert._pieces(blocks, MELS["16k"])
+    stream = convert._pieces(blocks, 16000)
     pieces = [next(stream)]
     assert blocks.__length_hint__() > 60
     pieces += stream
@@ -113,12 +114,54 @@ def test_the_command_and_evaluate(trained, corpus, speech, tmp_path, capsys):
     assert scores["recordings"] == 1 and -1 < scores["content_similarity"] < 1
 
 
-def test_a_wrong_speaker_or_no_encoder_is_refused(converter, corpus, tmp_path, capsys):
+def test_a_wrong_speaker_is_refused(converter):
     with pytest.raises(InputError, match="choose --speaker from 'v1'"):
         converter(np.zeros(100), 16000, "ann")
-    with pytest.raises(SystemExit, match="2"):
-        train_vc.main(["--data", str(corpus), "--out", str(tmp_path)])
-    assert "train_cpc.py" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("pole", [0, 0.9, 0.999])
+def test_speech_is_kept_in_noise_as_loud_as_itself(pole, converter, speech):
+    noise = scipy.signal.lfilter([1], [1, -pole], np.random.default_rng(0).normal(size=len(speech) + 32000))
+    clean = np.pad(speech, 16000)
+    made = converter(clean + noise * speech.std() / noise.std(), 16000, "v2")
+    assert made[abs(clean) > 0.05 * clean.max()].all() and not made[:8000].any()
+
+
+@pytest.mark.parametrize("under_db", [30, 60])
+@pytest.mark.parametrize("comes_first", [False, True])
+def test_a_faint_sound_in_a_long_pause_stays_faint(under_db, comes_first, converter, speech):
+    pause = np.random.default_rng(0).normal(0, 1e-5, 40 * 16000)
+    pause[80000 : 80000 + len(speech)] += speech * 10 ** (-under_db / 20)
+    wave = np.r_[pause, speech] if comes_first else np.r_[speech, pause[::-1]]
+    made = abs(converter(wave, 16000, "v2"))[:: 1 if comes_first else -1]
+    ratio = made[: len(pause) - 16000].max() / made.max()
+    assert 0.01 < ratio < 0.15 if under_db == 30 else ratio == 0
+
+
+def test_another_encoder_is_refused_on_resuming_and_beside_init(corpus, tmp_path, capsys):
+    other = checkpoint.load(ROOT / "tests/checkpoints/format-1/cpc.pt")
+    checkpoint.save(other, units := tmp_path / "units.pt")
+    run = train("vc", corpus / "v1", tmp_path / "run", "--steps", 1, "--units", units)
+    other["model"]["encoder.quantizer.embedding"] += 0.1  # as if that run had gone on
+    checkpoint.save(other, units)
+    for out, flags in ((run, []), (tmp_path / "new", ["--init", run / "best.pt"])):
+        with pytest.raises(SystemExit, match="2"):
+            train("vc", corpus / "v1", out, "--steps", 2, "--units", units, *flags)
+        assert f"--units {units}" in capsys.readouterr().err
+    units.unlink()
+    train_vc.main(["--out", str(run), "--steps", "2"])
+    assert checkpoint.load(run / "last.pt")["step"] == 2
+
+
+def test_one_long_recording_is_a_corpus_and_a_fine_tuned_voice_gets_its_own_pitch(corpus, tmp_path):
+    for voice in ("v1", "v4"):
+        wave = np.concatenate([audio.read(path)[0] for path in sorted((corpus / voice).rglob("*.wav"))])
+        audio.write(tmp_path / voice / "long.wav", np.resize(wave, 70 * 16000), 16000)
+    old = train("vc", tmp_path / "v1/long.wav", tmp_path / "old", "--steps", 1) / "best.pt"
+    new = train("vc", tmp_path / "v4/long.wav", tmp_path / "new", "--steps", 1, "--init", old) / "best.pt"
+    hz = [150 * 2 ** weights(path)["decoder.pitch_centre"].item() for path in (old, new)]
+    assert hz == pytest.approx([95, 250], rel=0.05)
+    assert (train("vocoder", tmp_path / "v1/long.wav", tmp_path / "vocoder", "--steps", 1) / "best.pt").exists()
 
 
 def test_init_adds_a_voice_and_discrete_units_work(corpus, speech, tmp_path):

@@ -19,7 +19,7 @@ from minispeech.errors import InputError
 from minispeech.features import MELS, griffin_lim
 from minispeech.synthesize import Synthesizer, _Spoken
 from minispeech.training.logs import read_log
-from minispeech.vocode import SHIPPED, Vocoder
+from minispeech.vocode import Vocoder
 
 BOTH = pytest.mark.parametrize("model", ["tacotron", "diffspeech"])
 
@@ -291,7 +291,7 @@ def test_each_frame_knows_its_symbol(trained, model):
 def test_the_choice_of_vocoder(trained, corpus, tmp_path, capsys):
     (mel,) = Synthesizer(trained("diffspeech")).mels(["salo fila"], "v1")
     by_vocoder = Vocoder().from_mel(mel)
-    choices = {"": by_vocoder, f"--vocoder {SHIPPED}": by_vocoder}
+    choices = {"": by_vocoder, "--vocoder shipped": by_vocoder}
     choices["--vocoder griffin-lim"] = griffin_lim(mel, MELS["16k"]).numpy()
     for choice, expected in choices.items():
         synthesize(trained("diffspeech"), "--text", "salo fila", "--out", tmp_path, *choice.split(maxsplit=1))
@@ -299,4 +299,4 @@ def test_the_choice_of_vocoder(trained, corpus, tmp_path, capsys):
 
     other = train("diffspeech", corpus / "v1", tmp_path / "run", "--steps", 1, "--features", "hifigan") / "best.pt"
     with pytest.raises(InputError, match="a vocoder for other mels"):
-        Synthesizer(other, vocoder=SHIPPED)
+        Synthesizer(other, vocoder="shipped")

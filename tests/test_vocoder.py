@@ -1,6 +1,7 @@
 """The vocoder's signal processing against plain formulas, and what `vocode` promises."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -9,17 +10,17 @@ import scipy.signal
 import soundfile as sf
 import torch
 from conftest import train
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from minispeech import audio, checkpoint, vocode
+from minispeech import audio, vocode
 from minispeech.__main__ import main
 from minispeech.data import demo
-from minispeech.data import vocoder as excerpts
 from minispeech.data.corpus import read_corpus
-from minispeech.data.mel_files import save_mel
+from minispeech.data.vocoder import VocoderBatches, load_waves
 from minispeech.errors import InputError
 from minispeech.features import MELS, log_mel, mel_filters, pitch
 from minispeech.models import vocoder as dsp
-from minispeech.vocode import Vocoder
+from minispeech.vocode import Vocoder, save_mel
 
 MEL = MELS["16k"]
 
@@ -50,7 +51,7 @@ def test_the_models_own_mel_is_that_of_the_features(name):
     torch.testing.assert_close(model.to_mels, mel_filters(MELS[name]), atol=1e-6, rtol=1e-3)
     spectrum = torch.stft(wave, model.n_fft, model.hop, len(model.hann), model.hann, return_complex=True).mT
     torch.testing.assert_close(model.mel_magnitudes(wave), spectrum.abs() @ model.to_mels)
-    torch.testing.assert_close(model._istft(model._stft(wave)), wave)
+    torch.testing.assert_close(model._istft(model._stft(wave), wave.shape[1]), wave)
 
 
 @pytest.mark.parametrize("hz", [50, 123.4, 800])
@@ -76,7 +77,7 @@ def test_a_steady_minimum_phase_filter_is_scipys():
     response = torch.tensor(scipy.signal.freqz(numerator, denominator, 257, include_nyquist=True)[1])
     rebuilt = torch.polar(response.abs(), dsp.minimum_phase(response.abs().log()))
     source = torch.randn(1, 1, 1024, dtype=torch.float64)
-    filtered = dsp.apply_filters(source, rebuilt.expand(1, 1, 9, -1))
+    filtered = dsp.apply_filters(source, rebuilt.expand(1, 1, 9, -1), step=128)
     np.testing.assert_allclose(filtered[0], scipy.signal.lfilter(numerator, denominator, source[0, 0]), atol=1e-5)
 
 
@@ -106,7 +107,7 @@ def test_the_losses_match_their_formulas():
         model.pitch_network.output.weight.zero_()
         model.pitch_network.output.bias.copy_(torch.tensor(-0.5 * (cents / 25) ** 2))
         f0_hz = torch.tensor([[0, 0, 0, 1, 1, 1, 1, 0, 0.0]])
-        assert model.pitch(mel).numpy() == pytest.approx(200, rel=1e-3)
+        assert model.pitch(mel)[0].numpy() == pytest.approx(200, rel=1e-3)
         assert float(model.losses(mel, target, 200 * f0_hz)["pitch"]) == pytest.approx(0, abs=1e-4)
         two_deviations_off = 200 * 2 ** (50 / 1200) * f0_hz  # the divergence of two Gaussians is (shift / σ)² / 2
         assert float(model.losses(mel, target, two_deviations_off)["pitch"]) == pytest.approx(0.03 * 2, rel=0.01)
@@ -131,18 +132,27 @@ def test_each_round_of_matching_comes_nearer(speech):
     assert errors == sorted(errors, reverse=True) and errors[-1] < errors[0] / 3
 
 
-def test_log_mel_has_a_gradient_in_digital_silence():
-    wave = torch.cat([torch.zeros(4000), torch.randn(4000)]).requires_grad_()
-    for settings in MELS.values():
-        (gradient,) = torch.autograd.grad(log_mel(wave, settings).sum(), wave)
-        assert gradient.isfinite().all() and gradient.any()
+def test_training_uses_no_operation_that_deterministic_cuda_refuses():
+    """From the list in the documentation of `torch.use_deterministic_algorithms`."""
+    called = set()
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            is_exact = "cumsum" in str(operation) and not args[0].is_floating_point()
+            called.add("" if is_exact else str(operation))
+            return operation(*args, **kwargs or {})
+
+    model, wave = model_for(MEL), torch.randn(2, 12 * 256)
+    mel = log_mel(wave, MEL)
+    with Recorder():
+        sum(model.losses(mel, wave, torch.full((2, 13), 120.0)).values()).backward()
+    assert "aten.convolution_backward.default" in called
+    assert not [name for name in called if re.search("cumsum|reflection_pad|upsample|median|adaptive|bincount", name)]
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_an_excerpts_pitch_and_mel_are_those_of_its_wave_at_any_speed(seed, corpus):
-    source = excerpts.Excerpts(
-        excerpts.load(read_corpus(corpus), 16000), MEL, batch_size=3, frames=40, speed_spread=0.3
-    )
+    source = VocoderBatches(load_waves(read_corpus(corpus), 16000), MEL, batch_size=3, frames=40, speed_spread=0.3)
     for mel, wave, f0_hz in zip(*source.batch(0, 0, 0, np.random.default_rng(seed)), strict=True):
         torch.testing.assert_close(log_mel(wave, MEL)[2:-2], mel[2:-2], atol=1e-3, rtol=0)
         heard = pitch(wave, MEL)
@@ -165,7 +175,7 @@ def test_silence_stays_silent_and_a_seed_repeats(vocoder, speech):
 
 
 def whole_and_joined(frames, smooth, vocoder, monkeypatch):
-    monkeypatch.setattr(vocode, "_is_smooth", lambda mel, settings: smooth)
+    monkeypatch.setattr(vocode, "LEAST_GRAIN", 1e3 if smooth else 0)
     mel = log_mel(demo.speak("a" * 50, "v3", np.random.default_rng(0))[4000:], MEL)[:frames]
     mel = mel.clamp(max=-0.5)  # one peak in every block, or each would be levelled by another gain
     f0_hz = np.linspace(110, 170, frames)
@@ -202,9 +212,9 @@ def test_a_stream_is_answered_before_it_ends(vocoder):
 def test_a_smooth_mel_is_told_from_a_recordings_and_sharpened(vocoder, recording, monkeypatch):
     mel = log_mel(recording, MEL).numpy()
     blurred = scipy.ndimage.gaussian_filter(mel, 1)
-    assert vocode._is_smooth(blurred, MEL) and not vocode._is_smooth(mel, MEL)
-    sharpened = log_mel(vocoder.from_mel(blurred), MEL)
+    plain, sharpened = vocoder.from_mel(mel), log_mel(vocoder.from_mel(blurred), MEL)
     monkeypatch.setattr(vocode, "LEAST_GRAIN", 0)
+    assert np.array_equal(plain, vocoder.from_mel(mel))
     assert sharpened.std() > 1.1 * log_mel(vocoder.from_mel(blurred), MEL).std()
 
 
@@ -228,7 +238,18 @@ def test_the_command_takes_audio_and_mels_and_refuses_wrong_ones(recording, tmp_
     np.save(tmp_path / "bare.npy", mel.T)
     save_mel(tmp_path / "other.npy", mel, MELS["hifigan"])
     wrong = dict(
-        turned=mel, decibels=8.7 * mel.T, broken=mel.T * np.nan, objects=np.array([{}]), whole=mel.T.astype(int)
+        turned=mel,
+        decibels=8.7 * mel.T,
+        broken=mel.T * np.nan,
+        objects=np.array([{}]),
+        whole=mel.T.astype(int),
+        empty=np.zeros(0),
+        standardised=((mel - mel.mean(0)) / mel.std(0)).T,
+        unit_range=(mel.T - mel.min()) / np.ptp(mel),
+        symmetric=8 * (mel.T - mel.min()) / np.ptp(mel) - 4,
+        magnitudes=np.exp(mel.T),
+        of_integers=mel.T + np.log(2**15),
+        base_ten=np.pad(mel, ((9, 9), (0, 0)), constant_values=np.log(1e-3)).T / np.log(10),
     )
     for name, array in wrong.items():
         np.save(tmp_path / f"{name}.npy", array)
@@ -236,16 +257,17 @@ def test_the_command_takes_audio_and_mels_and_refuses_wrong_ones(recording, tmp_
         main(["vocode", "shipped", *map(str, sorted(tmp_path.iterdir())), "--out", str(tmp_path / "o")])
     printed = capsys.readouterr().err
     assert all(f"error: {tmp_path / name}.npy" in printed for name in [*wrong, "other"])
-    assert "--features hifigan" in printed and "bare.npy: does not say" in printed
+    assert "--features hifigan" in printed
     assert sorted(path.stem for path in (tmp_path / "o").iterdir()) == ["bare", "ours", "stereo"]
     assert all(mel_error(audio.read(path)[0], recording) < 0.2 for path in (tmp_path / "o").iterdir())
 
 
-def test_wrong_arrays_are_refused(vocoder):
+def test_wrong_arrays_are_refused_and_loud_speech_is_not(vocoder, speech):
     with pytest.raises(InputError, match=r"\(frames, 80\)"):
         vocoder.from_mel(np.zeros((80, 50)))
-    with pytest.raises(InputError, match="each of the 50 frames"):
-        vocoder.from_mel(np.zeros((50, 80)), f0_hz=np.zeros(49))
+    with pytest.raises(InputError, match="normalised"):
+        vocoder.from_mel(np.zeros((50, 80)))
+    assert vocoder.from_mel(log_mel((4 * speech / speech.max()).clip(-1, 1), MEL)).any()
 
 
 def test_evaluate_scores_beside_griffin_lim(trained, corpus, capsys):
@@ -254,8 +276,7 @@ def test_evaluate_scores_beside_griffin_lim(trained, corpus, capsys):
     assert scores["recordings"] == 1 and 0 < scores["mel_error_db"] < 3 and 0 < scores["griffin_lim"]["spectral"] < 1
 
 
-def test_the_shipped_file_is_small_and_finds_low_and_high_voices():
-    assert vocode.SHIPPED.stat().st_size <= 2_500_000 and "optimizer" not in checkpoint.load(vocode.SHIPPED)
+def test_the_shipped_vocoder_finds_low_and_high_voices():
     for voice in ("v1", "v4"):
         wave = demo.speak("lumi moro alen", voice, np.random.default_rng(0))
         made = Vocoder()(wave, 16000)

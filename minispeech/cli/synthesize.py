@@ -9,9 +9,10 @@ from typing import Any
 from tqdm import tqdm
 
 from .. import audio, flags, synthesize
-from ..data.mel_files import save_mel
-from ..errors import InputError, read_lines, say
+from ..data.corpus.lists import read_lines
+from ..errors import InputError, say
 from ..synthesize import Synthesizer
+from ..vocode import save_mel
 from . import options
 from .outputs import Outputs
 

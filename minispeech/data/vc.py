@@ -1,11 +1,11 @@
-"""Voice conversion's batches: an excerpt as it was recorded, and the same in disguise for the encoder to hear.
+"""Voice conversion's batches: an excerpt as it was recorded, and the same perturbed, for the encoder to hear.
 
 A decoder that trains on a few voices would otherwise fail on the units of any other voice or room, and would take
 the voice from whatever the units still show of it.
 """
 
-import math
-from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -17,32 +17,23 @@ from ..errors import InputError
 from ..features import MelSettings, log_mel
 from ..models.cpc import Encoder
 from ..models.vc import Decoder
-from . import cpc as crops
+from . import augment, cpc
 from .clips import Clips
-from .vocoder import FFT_GRAIN, draw_excerpts
+from .vocoder import FFT_GRAIN, Excerpts
 
-__all__ = ["DisguisedBatch", "Disguises", "content"]
-
-SNR_DB = (15, 50)
-NOISE_SLOPES = (0.0, 1.0)  # of its amplitude against frequency: from white to brown
-ROOM_SHARE = 0.5
+ROOMS = 64  # these and the noises are made once, so that a batch is only indexing and arithmetic on the device
+NOISES = 128
 RT60_S = (0.1, 0.5)
-DIRECT_DB = (5, 25)  # the direct sound over the reverberation
+DISTANCE_M = (0.05, 0.5)
+SNR_DB = (15, 50)
 LEVEL_WEIGHT = 2.0  # so that this one number is not lost among the vector's
-STATISTICS_CLIPS = 200  # for the mels, and for each speaker's pitch
-MIN_STD = 0.1
 
 
 def unit_positions(frames: int, settings: MelSettings, speed: float = 1.0) -> Tensor:
     """Where each mel frame lies (frames,), counted in the units of its wave when that is played at `speed`."""
-    first_centre = settings.n_fft // 2 - settings.padding
-    seconds = (first_centre + settings.hop * torch.arange(frames)) / settings.rate / speed
-    return (seconds * crops.FRAMES_PER_SECOND - 0.5) / 2  # unit u is centred between feature frames 2u and 2u + 1
-
-
-def encoder_features(wave: np.ndarray, kind: str) -> Tensor:
-    """A mono wave at `crops.RATE` -> (bands, frames), as the encoder takes them."""
-    return torch.cat(crops.features([wave], kind)).T
+    centres = settings.hop * torch.arange(frames) + settings.n_fft // 2 - settings.padding
+    feature_frames = centres / settings.rate / speed * cpc.FRAMES_PER_SECOND
+    return (feature_frames - 0.5) / 2  # unit u is centred between feature frames 2u and 2u + 1
 
 
 @torch.no_grad()
@@ -58,120 +49,87 @@ def content(encoder: Encoder, features: Tensor, input_kind: str) -> Tensor:
     return torch.cat([vectors, LEVEL_WEIGHT * level], 2)
 
 
-class DisguisedBatch(NamedTuple):
+class VCBatch(NamedTuple):
     """B excerpts of T mel frames."""
 
-    features: Tensor  # (B, bands, frames): the encoder's input, from the disguised waves
+    features: Tensor  # (B, bands, frames): the encoder's input, from the perturbed waves
     positions: Tensor  # (T,): where each mel frame lies among the units
     f0_hz: Tensor  # (B, T): 0 where unvoiced
     speakers: Tensor  # (B,)
     mels: Tensor  # (B, T, mels): of the waves as recorded
 
 
-class Disguises:
-    """Batches of random excerpts of clips from `excerpts.load`. An epoch has as much audio as the clips.
+@dataclass(kw_only=True)
+class VCBatches(Excerpts):
+    """Excerpts that the encoder hears in noise, half of them in a room, and at a speed of up to e^±`speed_range`.
 
-    The disguise is a room, some noise, and a speed of up to e^±`speed_range`, which moves pitch and formants
-    together. With a range of 0 there is none. `kind` names the encoder's features.
+    Speed moves pitch and formants together. A range of 0 perturbs nothing. `kind` names the encoder's features.
     """
 
-    def __init__(
-        self,
-        clips: Clips,
-        settings: MelSettings,
-        kind: str,
-        speakers: Sequence[str],
-        *,
-        batch_size: int,
-        frames: int,
-        speed_range: float = 0.0,
-        max_batches: int | None = None,
-    ) -> None:
-        self.clips = clips
-        self._settings = settings
-        self._kind = kind
-        self._speakers = list(speakers)
-        self._ids = np.array([self._speakers.index(u.speaker) for u in clips.utterances])
-        self._batch_size = batch_size
-        self._samples = frames * settings.hop
-        self._speed_range = speed_range
-        n_batches = math.ceil(clips.lengths.sum() / (batch_size * self._samples))
-        self._n_batches = min(n_batches, max_batches or n_batches)
+    kind: str
+    speakers: list[str]
+    speed_range: float
 
-    def __len__(self) -> int:
-        return self._n_batches
+    def __post_init__(self) -> None:
+        self.samples = self.frames * self.settings.hop
+        self.speaker_ids = np.array([self.speakers.index(u.speaker) for u in self.clips.utterances])
+        rng = np.random.default_rng(0)
+        responses = [np.ones((1, 1))] * ROOMS  # as many again that leave the speech dry
+        for _ in range(ROOMS):
+            place_m = rng.uniform(*DISTANCE_M), 0
+            responses += augment.random_room([place_m], rng.uniform(*RT60_S), self.settings.rate, rng)
+        self.rooms = augment.room_spectra(responses, self.samples, self.device).squeeze(1)  # (rooms, bins)
+        self.noises = augment.coloured_noise(NOISES, 2 * self.samples, rng).to(self.device)
 
-    def _room(self, rng: np.random.Generator) -> Tensor:
-        """The spectra (B, bins) of a direct sound with a tail of decaying noise; for some excerpts, with none."""
-        shape = (self._batch_size, 1)
-        seconds = np.arange(round(RT60_S[1] * self._settings.rate)) / self._settings.rate
-        tails = rng.standard_normal((self._batch_size, len(seconds))) * 1000 ** (-seconds / rng.uniform(*RT60_S, shape))
-        gains = 10 ** (-rng.uniform(*DIRECT_DB, shape) / 20) * (rng.random(shape) < ROOM_SHARE)
-        tails *= gains / np.linalg.norm(tails, axis=1, keepdims=True)
-        return 1 + torch.fft.rfft(torch.from_numpy(tails).float(), self._samples)
-
-    def _noise(self, spectra: Tensor, rng: np.random.Generator) -> Tensor:
-        """Spectra of coloured noise, each at a random level under its one of `spectra` (B, bins)."""
-        shape = (self._batch_size, 1)
-        noise = torch.view_as_complex(torch.from_numpy(rng.standard_normal((*spectra.shape, 2), np.float32)))
-        slopes = torch.from_numpy(rng.uniform(*NOISE_SLOPES, shape)).float()
-        noise = noise * torch.exp(-slopes * torch.linspace(1, 80, spectra.shape[1]).log())
-        gains = torch.from_numpy(10 ** (-rng.uniform(*SNR_DB, shape) / 20)).float()
-        return noise * gains * spectra.norm(dim=1, keepdim=True) / noise.norm(dim=1, keepdim=True)
-
-    def _disguise(self, waves: Tensor, rng: np.random.Generator) -> tuple[Tensor, float]:
-        """(B, samples) -> the waves as the encoder hears them, at its rate; and their speed."""
-        plain_samples = self._samples * crops.RATE / self._settings.rate
-        wanted_speed = math.exp(self._speed_range * rng.uniform(-1, 1))
-        samples = round(plain_samples / wanted_speed / FFT_GRAIN) * FFT_GRAIN
-        spectra = torch.fft.rfft(waves)
-        if self._speed_range:
-            spectra = spectra * self._room(rng)
-        # A spectrum that is cut or padded gives the same wave in fewer or more samples.
-        spectra = F.pad(spectra, (0, samples // 2 + 1 - spectra.shape[1]))
-        if self._speed_range:
-            spectra = spectra + self._noise(spectra, rng)
-        return torch.fft.irfft(spectra, samples), plain_samples / samples
+    def _perturb(self, waves: Tensor, samples: int, rng: np.random.Generator) -> Tensor:
+        """Waves (B, any length) -> (B, samples), in rooms and in noise."""
+        rooms = self.rooms[rng.integers(2 * ROOMS, size=self.batch_size)]
+        waves = augment.stretch(torch.fft.irfft(torch.fft.rfft(waves) * rooms), samples)
+        noises = self.noises[rng.integers(NOISES, size=self.batch_size), :samples]
+        return waves + augment.at_snr(noises, waves, SNR_DB, rng)
 
     def _features(self, waves: Tensor, speakers: np.ndarray) -> Tensor:
-        """(B, samples) -> the encoder's input (B, bands, frames)."""
-        if self._kind != "normalised":
-            return torch.stack([encoder_features(wave, self._kind) for wave in waves.numpy()])
+        """(B, samples) -> the encoder's input (B, frames, bands)."""
+        if self.kind == "upstream":
+            return torch.stack([torch.cat(cpc.features([wave], self.kind)) for wave in waves.numpy(force=True)])
         # In use, features are standardised over many seconds. Over one excerpt, that would take out its vowels' colour.
-        mels = log_mel(waves, crops.FEATURES[self._kind])  # (B, frames, bands)
-        for speaker in np.unique(speakers):
-            crops.standardise([mels[row] for row in np.flatnonzero(speakers == speaker)])
-        return mels.mT
+        mels = log_mel(waves, cpc.FEATURES[self.kind])
+        for speaker in set(speakers):
+            cpc.standardise([*compress(mels, speakers == speaker)])
+        return mels
 
-    def batch(self, index: int, epoch: int, progress: float, rng: np.random.Generator) -> DisguisedBatch:
+    def batch(self, index: int, epoch: int, progress: float, rng: np.random.Generator) -> VCBatch:
         """A batch that depends on `rng` alone."""
-        settings = self._settings
-        waves, f0_hz, members = draw_excerpts(self.clips, self._batch_size, self._samples, rng)
-        mels = log_mel(waves, settings)[:, : self._samples // settings.hop]
-        heard, speed = self._disguise(waves, rng)
-        return DisguisedBatch(
-            features=self._features(heard, self._ids[members]),
-            positions=unit_positions(mels.shape[1], settings, speed),
+        settings = self.settings
+        waves, f0_hz, members = self.draw(self.samples, rng)
+        speakers = self.speaker_ids[members]
+
+        # One change of length gives both the speed and the encoder's rate.
+        plain_samples = self.samples * cpc.RATE / settings.rate
+        wanted_speed = np.exp(self.speed_range * rng.uniform(-1, 1))
+        samples = FFT_GRAIN * round(plain_samples / wanted_speed / FFT_GRAIN)
+        heard = self._perturb(waves, samples, rng) if self.speed_range else augment.stretch(waves, samples)
+        return VCBatch(
+            features=self._features(heard, speakers).mT,
+            positions=unit_positions(self.frames, settings, speed=plain_samples / samples),
             f0_hz=f0_hz[:, settings.n_fft // 2 - settings.padding :: settings.hop],
-            speakers=torch.from_numpy(self._ids[members]),
-            mels=mels,
+            speakers=torch.from_numpy(speakers),
+            mels=log_mel(waves, settings)[:, : self.frames],
         )
 
-    def _some(self, indices: np.ndarray) -> list[Tensor]:
-        step = len(indices) // STATISTICS_CLIPS + 1
-        return [torch.tensor(self.clips[index][: 30 * self._settings.rate]).float() for index in indices[::step]]
 
-    def statistics(self) -> dict[str, Tensor]:
-        """The mean and deviation of each mel band, and each speaker's range of pitch: the decoder's buffers."""
-        mels = torch.cat([log_mel(clip[:, 0], self._settings) for clip in self._some(np.arange(len(self.clips)))])
-        ranges = []
-        for speaker in range(len(self._speakers)):
-            indices = np.flatnonzero(self._ids == speaker)
-            f0_hz = torch.cat([clip[:: self._settings.hop, 1] for clip in self._some(indices)])
-            if not f0_hz.any():
-                folder = self.clips.utterances[indices[0]].path.parent
-                raise InputError(f"{folder}: no voiced speech in these recordings; leave them out")
-            ranges.append(torch.stack(Decoder.pitch_range(f0_hz[f0_hz > 0])))
-        centres, spreads = torch.stack(ranges, 1)
-        mel_std = mels.std(0).clamp(min=MIN_STD)
-        return dict(mel_mean=mels.mean(0), mel_std=mel_std, pitch_centre=centres, pitch_spread=spreads)
+def statistics(clips: Clips, settings: MelSettings, speakers: list[str]) -> tuple[Tensor, Tensor, Tensor]:
+    """The deviation and the mean of each mel band, and (2, speakers): the centre and spread of each voice's pitch."""
+    rng = np.random.default_rng(0)
+    sampler = Excerpts(clips, settings, batch_size=256, frames=0)
+    waves, _, _ = sampler.draw(settings.rate // 2, rng)
+    std, mean = torch.std_mean(log_mel(waves, settings), (0, 1))
+    ranges = []
+    by_speaker = clips.groups(lambda u: u.speaker)
+    for speaker in speakers:
+        sampler.clips = clips.select(by_speaker[speaker])
+        f0_hz = sampler.draw(settings.rate // 2, rng)[1][:, :: settings.hop]
+        if not f0_hz.any():
+            raise InputError(f"{sampler.clips.utterances[0].path}: no voiced speech by this speaker; leave them out")
+        ranges.append(Decoder.pitch_range(f0_hz[f0_hz > 0]))
+    return std.clamp(min=cpc.MIN_STD), mean, torch.tensor(ranges).T

@@ -11,7 +11,7 @@ discovery in the ZeroSpeech 2020 challenge". Departures:
 - It is given an unbroken F0 contour, much as in Polyak et al. 2021, "Speech Resynthesis from Discrete Disentangled
   Self-Supervised Representations", so the melody is the source's.
 - It takes any vectors: the codes of the discrete units or, by default in train_vc.py, the encoder's output before
-  quantising. That is clearer but keeps more of the voice, so in training the encoder hears the speech in disguise: at
+  quantising. That is clearer but keeps more of the voice, so in training the encoder hears perturbed speech: at
   another speed, in a room and in noise. F0 and the mels to rebuild are those of the plain speech. The script also
   puts the level of the speech beside each vector.
 
@@ -33,8 +33,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-__all__ = ["PRESETS", "Decoder"]
-
 PRESETS: dict[str, dict[str, Any]] = {
     "small": {},
     "paper": dict(width=512, content_layers=6, voice_layers=6),  # no paper's sizes: for hours on a GPU
@@ -44,7 +42,7 @@ COMB_HZ = (40, 1600)  # the band in which a mel shows single harmonics
 COMB_POINTS = 40
 FILL_FRAMES = 40  # how far a voiced frame's pitch reaches into a gap
 SLIP_OCTAVES = 0.7  # further than this from a recording's median, the tracker has slipped
-QUARTILES_TO_DEVIATION = 1 / 1.349  # for a normal distribution
+INTERQUARTILE_RANGE = 1.349  # of a normal distribution, in deviations
 MIN_SPREAD = 0.02  # octaves
 STRETCH_LIMITS = (0.5, 1.5)  # a monotone source is not made to sing
 MAX_DEVIATIONS = 3.0
@@ -62,18 +60,13 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """(B, T, W) -> the same."""
-        image = x[:, None].permute(0, 3, 1, 2)  # (B, W, 1, T), channels last: the quickest kernel on a CPU
-        mixed = x + self.conv(image).permute(0, 2, 3, 1).flatten(1, 2)  # (B, T, W)
+        image = x.mT.unsqueeze(2)  # (B, W, 1, T), channels last: the quickest kernel on a CPU
+        mixed = x + self.conv(image).squeeze(2).mT
         return x + self.down(F.gelu(self.up(self.norm(mixed))))
 
 
 class Decoder(nn.Module):
     """Units, pitch and a speaker to log mels. Set the four buffers from the corpus before training."""
-
-    mel_mean: Tensor  # (M,)
-    mel_std: Tensor  # (M,)
-    pitch_centre: Tensor  # (speakers,): from `pitch_range`
-    pitch_spread: Tensor  # (speakers,)
 
     def __init__(
         self,
@@ -85,10 +78,10 @@ class Decoder(nn.Module):
         voice_layers: int = 3,
     ) -> None:
         super().__init__()
-        self.register_buffer("mel_mean", torch.zeros(n_mels))
-        self.register_buffer("mel_std", torch.ones(n_mels))
-        self.register_buffer("pitch_centre", torch.zeros(n_speakers))
-        self.register_buffer("pitch_spread", torch.full((n_speakers,), 0.2))
+        self.mel_mean = nn.Buffer(torch.zeros(n_mels))
+        self.mel_std = nn.Buffer(torch.ones(n_mels))
+        self.pitch_centre = nn.Buffer(torch.zeros(n_speakers))  # this and the spread are from `pitch_range`
+        self.pitch_spread = nn.Buffer(torch.full((n_speakers,), 0.2))
         self.input = nn.Linear(unit_dim, width)
         self.content = nn.Sequential(*(Block(width) for _ in range(content_layers)))
         self.speakers = nn.Embedding(n_speakers, width)
@@ -104,7 +97,8 @@ class Decoder(nn.Module):
         """
         x = self.content(self.input(units))  # (B, U, W)
         x = interpolate(x, positions)  # (B, T, W)
-        x = x + self.speakers(speakers)[:, None] + self.pitch(pitch_features(fill_pitch(f0_hz)))
+        x = x + self.speakers(speakers)[:, None]
+        x = x + self.pitch(pitch_features(fill_pitch(f0_hz)))
         standardised = self.output(self.norm(self.voice(x)))  # (B, T, M)
         return standardised * self.mel_std + self.mel_mean
 
@@ -118,9 +112,10 @@ class Decoder(nn.Module):
 
         Both come from quartiles, since a pitch tracker's slips are an octave off.
         """
-        octaves = (f0_hz / MIDDLE_HZ).log2().sort().values
-        lower, median, upper = (octaves[len(octaves) * quarter // 4] for quarter in (1, 2, 3))
-        return median, (QUARTILES_TO_DEVIATION * (upper - lower)).clamp(min=MIN_SPREAD)
+        octaves = to_octaves(f0_hz).sort().values
+        lower, median, upper = octaves[len(octaves) * torch.arange(1, 4) // 4]
+        spread = (upper - lower) / INTERQUARTILE_RANGE
+        return median, spread.clamp(min=MIN_SPREAD)
 
     def move_pitch(self, f0_hz: Tensor, speaker: int, semitones: float = 0.0) -> Tensor:
         """F0 (T,) -> the same melody in this speaker's range, and then `semitones` higher. Slips become 0."""
@@ -128,12 +123,19 @@ class Decoder(nn.Module):
         if not voiced.any():
             return f0_hz
         centre, spread = self.pitch_range(f0_hz[voiced])
-        stretch = (self.pitch_spread[speaker] / spread).clamp(*STRETCH_LIMITS)
-        melody = (f0_hz.clamp(min=1) / MIDDLE_HZ).log2() - centre  # in octaves
-        voiced = voiced & (melody.abs() < SLIP_OCTAVES)
-        reach = MAX_DEVIATIONS * self.pitch_spread[speaker]  # the decoder has heard little of the voice beyond this
-        octaves = self.pitch_centre[speaker] + (stretch * melody).clamp(-reach, reach) + semitones / 12
-        return torch.where(voiced, MIDDLE_HZ * 2**octaves, 0)
+        melody = to_octaves(f0_hz) - centre
+        voiced &= melody.abs() < SLIP_OCTAVES
+
+        own_spread = self.pitch_spread[speaker]
+        stretch = (own_spread / spread).clamp(*STRETCH_LIMITS)
+        reach = MAX_DEVIATIONS * own_spread  # the decoder has heard little of the voice beyond this
+        melody = (stretch * melody).clamp(-reach, reach)
+        octaves = self.pitch_centre[speaker] + melody + semitones / 12
+        return voiced * MIDDLE_HZ * 2**octaves
+
+
+def to_octaves(f0_hz: Tensor) -> Tensor:
+    return torch.log2(f0_hz.clamp(min=1) / MIDDLE_HZ)
 
 
 def interpolate(x: Tensor, positions: Tensor) -> Tensor:
@@ -150,14 +152,11 @@ def fill_pitch(f0_hz: Tensor) -> Tensor:
     A tracker loses a stranger's voice in noise or creak far more often than it loses the training voices. So the
     decoder is not told where it did, and takes voicing from the units.
     """
-    voiced = (f0_hz > 0).to(f0_hz.dtype)[:, None]  # (B, 1, T)
-    octaves = (f0_hz[:, None].clamp(min=1) / MIDDLE_HZ).log2() * voiced
-    distance = torch.arange(-FILL_FRAMES, FILL_FRAMES + 1, device=f0_hz.device, dtype=f0_hz.dtype)
-    nearness = (1 + distance.square()).pow(-2)[None, None]
-    with torch.autocast(f0_hz.device.type, enabled=False):
-        total = F.conv1d(octaves, nearness, padding=FILL_FRAMES)
-        weight = F.conv1d(voiced, nearness, padding=FILL_FRAMES)
-    return MIDDLE_HZ * 2 ** (total / weight.clamp(min=1e-9))[:, 0]
+    distance = torch.arange(-FILL_FRAMES, FILL_FRAMES + 1, device=f0_hz.device)
+    nearness = 1 / (1 + distance**2) ** 2
+    near_hz = F.pad(f0_hz, (FILL_FRAMES, FILL_FRAMES)).unfold(1, len(distance), 1)  # (B, T, distances)
+    weights = F.normalize(nearness * (near_hz > 0), p=1, dim=2)
+    return MIDDLE_HZ * 2 ** (weights * to_octaves(near_hz)).sum(2)
 
 
 def pitch_features(f0_hz: Tensor) -> Tensor:
@@ -167,6 +166,6 @@ def pitch_features(f0_hz: Tensor) -> Tensor:
     points are 40 Hz apart, about as a mel's lowest bands are, so neither can show the harmonics of an F0 under 80 Hz.
     """
     hz = f0_hz[..., None]  # (B, T, 1)
-    comb_hz = torch.linspace(*COMB_HZ, COMB_POINTS, device=hz.device, dtype=hz.dtype)
-    comb = torch.cos(2 * math.pi * comb_hz / hz)
-    return torch.cat([(hz / MIDDLE_HZ).log2(), comb], 2)
+    comb_hz = torch.linspace(*COMB_HZ, COMB_POINTS, device=hz.device)
+    comb = torch.cos(math.tau * comb_hz / hz)
+    return torch.cat([to_octaves(hz), comb], 2)
