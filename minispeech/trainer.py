@@ -197,7 +197,7 @@ class Trainer:
                 yield epoch
                 if self.steps_done == steps_before and cursor == 0:
                     raise RuntimeError("an epoch made no update; it needs batches, then backward(loss) and step()")
-                if self.epoch == epoch and self._spent() < 1:  # the script left its batches, or passed over the last
+                if self.epoch == epoch and self._spent() < 1:  # the script left its batches early
                     self._move_to(epoch + 1, 0)
         if self.validation_due or self._best == math.inf:
             self.say(f"warning: the last step has no finite {self._monitor} from a validation, so it is not best.pt")
@@ -225,6 +225,8 @@ class Trainer:
                         self._save()
             elif self._closes_update and self.world > 1:
                 raise RuntimeError("under torchrun each batch needs a step(); to pass over one, multiply its loss by 0")
+            if is_last and self.epoch == epoch:  # the script passed over it
+                self._move_to(epoch + 1, 0)
             if self._signal_agreed:
                 self._stop()
             if self._spent() >= 1:
@@ -313,8 +315,7 @@ class Trainer:
                     scheduler.step(score)
             self._unsaved = True
             with self._may_fail():
-                self._save(scores, is_best=self._sign * score < self._best)
-                self._best = min(self._best, self._sign * score)
+                self._save(scores, self._sign * score)
 
     @contextlib.contextmanager
     def samples(self) -> Iterator[Path]:
@@ -566,7 +567,7 @@ class Trainer:
         self.say(f"stopped and saved at step {self.steps_done}; the same command resumes")
         raise SystemExit(128 + (self._signal or signal.SIGTERM))
 
-    def _save(self, scores: Mapping[str, Any] | None = None, is_best: bool = False) -> None:
+    def _save(self, scores: Mapping[str, Any] | None = None, signed_score: float = math.inf) -> None:
         """Write last.pt and step-N.pt, and delete the numbered ones that are then too old to keep."""
         if not (self.is_writer and self._unsaved):
             return
@@ -595,9 +596,12 @@ class Trainer:
             trainer=trainer,
         )
         # The best goes first: a run killed in between repeats this validation and writes the same file.
-        for name, is_wanted in (("best.pt", is_best), ("last.pt", True), (self._numbered_name(), self._keep)):
-            if is_wanted:
-                checkpoint.save(state, self.out / name)
+        if signed_score < self._best:
+            checkpoint.save(state, self.out / "best.pt")
+            self._best = signed_score
+        checkpoint.save(state, self.out / "last.pt")
+        if self._keep:
+            checkpoint.save(state, self.out / self._numbered_name())
         self._unsaved = False
         for path in sorted(self.out.glob(NUMBERED), reverse=True)[self._keep :]:
             path.unlink()
