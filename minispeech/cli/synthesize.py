@@ -9,8 +9,7 @@ from typing import Any
 from tqdm import tqdm
 
 from .. import audio, flags, synthesize
-from ..data.corpus.lists import read_lines
-from ..errors import InputError, say
+from ..errors import InputError, read_lines, say
 from ..synthesize import Synthesizer
 from ..vocode import save_mel
 from . import options
