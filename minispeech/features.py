@@ -1,4 +1,7 @@
-"""STFT, mel spectrograms, pitch and Griffin-Lim. Tensors out, with time before frequency."""
+"""STFT, mel spectrograms, Griffin-Lim and pitch. Tensors out, with time before frequency.
+
+This file imports nothing of ours, so that it copies out alone.
+"""
 
 import functools
 import math
@@ -10,18 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .audio import MAX_CHANNELS, windows
-from .errors import InputError
-
-__all__ = ["MELS", "MelSettings", "griffin_lim", "istft", "log_mel", "mel_filters", "pitch", "stft"]
-
 HIFIGAN_POWER = 1e-9
-# Slaney's mel scale is linear up to its knee, and logarithmic above.
-KNEE_HZ = 1000
-KNEE_MELS = 15
-MELS_PER_HZ = KNEE_MELS / KNEE_HZ
+KNEE_HZ, KNEE_MELS = 1000, 15  # Slaney's mel scale is linear up to its knee, and logarithmic above
 LOG_STEP = math.log(6.4) / 27
-STREAM_SAMPLES = 2**18
 STREAM_FRAMES = 1000
 LEAST_SQUARES_ROUNDS = 20
 GRIFFIN_LIM_MOMENTUM = 0.99
@@ -68,73 +62,63 @@ def on_device(array: np.ndarray, device: str) -> Tensor:
 
 
 @functools.lru_cache
+@torch.inference_mode(False)  # or what inference cached would later stop a gradient
 def _hann(window: int, n_fft: int, device: torch.device) -> Tensor:
-    left = (n_fft - window) // 2
-    return F.pad(torch.hann_window(window, device=device), (left, n_fft - window - left))
+    zeros = n_fft - window
+    return F.pad(torch.hann_window(window, device=device), (zeros // 2, (zeros + 1) // 2))
 
 
 def _time_last(wave: Tensor | np.ndarray) -> Tensor:
     wave = torch.as_tensor(wave)
-    if not wave.is_floating_point() or (wave.ndim == 2 and wave.shape[0] > MAX_CHANNELS >= wave.shape[1]):
-        raise InputError(f"give floats (..., samples), not {wave.dtype} {tuple(wave.shape)}; scale or transpose")
-    return wave
+    is_stereo = wave.ndim == 2 and wave.shape[0] > 64 >= wave.shape[1]  # as audio files are laid out
+    if is_stereo or not wave.is_floating_point():
+        raise ValueError(f"give floats (..., samples), not {wave.dtype} {wave.shape}; scale or transpose")
+    return wave.float()
 
 
 def _pad(wave: Tensor, left: int, right: int, mode: str) -> Tensor:
-    mode = mode if wave.shape[-1] > max(left, right) else "constant"  # a few samples cannot be reflected
-    return F.pad(wave[None], (left, right), mode)[0]
+    if mode == "constant" or wave.shape[-1] <= max(left, right):  # a few samples cannot be reflected
+        return F.pad(wave, (left, right))
+    before = wave.narrow(-1, 1, left).flip(-1)  # F.pad's own reflection has no deterministic gradient on CUDA
+    after = wave.narrow(-1, -1 - right, right).flip(-1)
+    return torch.cat([before, wave, after], -1)
 
 
 def stft(wave: Tensor | np.ndarray, n_fft: int, hop: int, window: int | None = None, center: bool = True) -> Tensor:
     """(..., samples) -> complex (..., frames, bins). Centred frames see zeros past the ends."""
     wave = _time_last(wave)
-    wave = F.pad(wave, (n_fft // 2, n_fft // 2)) if center else wave
-    return torch.fft.rfft(wave.float().unfold(-1, n_fft, hop) * _hann(window or n_fft, n_fft, wave.device))
-
-
-def _overlap_add(frames: Tensor, hop: int) -> Tensor:
-    """(..., frames, size) -> (..., samples): the sum of the frames, each `hop` samples after the one before."""
-    parts = F.pad(frames, (0, -frames.shape[-1] % hop)).unflatten(-1, (-1, hop))  # (..., frames, parts, hop)
-    n_frames, n_parts = parts.shape[-3:-1]
-    total = frames.new_zeros(*frames.shape[:-2], n_frames + n_parts - 1, hop)
-    for delay in range(n_parts):
-        total[..., delay : delay + n_frames, :] += parts[..., delay, :]
-    return total.flatten(-2)
+    if center:
+        wave = F.pad(wave, 2 * [n_fft // 2])
+    return torch.fft.rfft(wave.unfold(-1, n_fft, hop) * _hann(window or n_fft, n_fft, wave.device))
 
 
 def istft(spectrum: Tensor, hop: int, samples: int, window: int | None = None) -> Tensor:
     """Complex (..., frames, bins) -> (..., samples): the least-squares inverse of the centred `stft`."""
-    frames = torch.fft.irfft(spectrum)
-    n_fft = frames.shape[-1]
-    hann = _hann(window or n_fft, n_fft, frames.device)
-    weights = _overlap_add(hann.square().expand(frames.shape[-2:]), hop)
-    wave = _overlap_add(frames * hann, hop) / weights.clamp(min=1e-8)
-    return wave[..., n_fft // 2 :][..., :samples]
+    *batch, n_frames, n_bins = spectrum.shape
+    n_fft = 2 * (n_bins - 1)
+    hann = _hann(window or n_fft, n_fft, spectrum.device)
+    waves = torch.istft(spectrum.reshape(-1, n_frames, n_bins).mT, n_fft, hop, window=hann, length=samples or 1)
+    return waves[:, :samples].reshape(*batch, samples)
 
 
 def power(spectrum: Tensor) -> Tensor:
     return torch.addcmul(spectrum.real.square(), spectrum.imag, spectrum.imag)  # several times quicker than abs()
 
 
-def _to_mels(hz: float) -> float:
-    return MELS_PER_HZ * hz if hz < KNEE_HZ else KNEE_MELS + math.log(hz / KNEE_HZ) / LOG_STEP
-
-
 @functools.lru_cache
+@torch.inference_mode(False)
 def mel_filters(settings: MelSettings, device: torch.device | str = "cpu") -> Tensor:
-    """(bins, mels): triangles of unit area on Slaney's scale, which is linear below 1 kHz and logarithmic above."""
-    mels = torch.linspace(
-        _to_mels(settings.low_hz), _to_mels(settings.high_hz), settings.n_mels + 2, dtype=torch.float64
+    """(bins, mels): triangles of unit area, evenly spaced on Slaney's scale."""
+    low_mel, high_mel = (
+        hz * KNEE_MELS / KNEE_HZ if hz < KNEE_HZ else KNEE_MELS + math.log(hz / KNEE_HZ) / LOG_STEP
+        for hz in (settings.low_hz, settings.high_hz)
     )
-    edges_hz = torch.where(mels < KNEE_MELS, mels / MELS_PER_HZ, KNEE_HZ * torch.exp(LOG_STEP * (mels - KNEE_MELS)))
-    low = edges_hz[:-2]
-    centre = edges_hz[1:-1]
-    high = edges_hz[2:]
-    bins_hz = torch.fft.rfftfreq(settings.n_fft, 1 / settings.rate, dtype=torch.float64)[:, None]
-    rising = (bins_hz - low) / (centre - low)
-    falling = (high - bins_hz) / (high - centre)
-    triangles = torch.minimum(rising, falling).clamp(min=0)
-    return (triangles * 2 / (high - low)).float().to(device)
+    mels = np.linspace(low_mel, high_mel, settings.n_mels + 2)
+    edges_hz = KNEE_HZ * np.where(mels < KNEE_MELS, mels / KNEE_MELS, np.exp(LOG_STEP * (mels - KNEE_MELS)))
+    bins_hz = np.fft.rfftfreq(settings.n_fft, 1 / settings.rate)
+    corners_hz = np.lib.stride_tricks.sliding_window_view(edges_hz, 3)  # (mels, 3)
+    triangles = [np.interp(bins_hz, corners, (0, 2 / np.ptp(corners), 0)) for corners in corners_hz]
+    return torch.tensor(np.stack(triangles, 1), dtype=torch.float32, device=device)
 
 
 def log_mel(wave: Tensor | np.ndarray, settings: MelSettings, center: bool = True) -> Tensor:
@@ -142,102 +126,90 @@ def log_mel(wave: Tensor | np.ndarray, settings: MelSettings, center: bool = Tru
     wave = _time_last(wave)
     if center:
         wave = _pad(wave, settings.padding, settings.padding, settings.pad_mode)
-    if wave.shape[-1] < settings.n_fft:
-        return wave.new_zeros(*wave.shape[:-1], 0, settings.n_mels)
+    *batch, n_samples = wave.shape
+    if n_samples < settings.n_fft:
+        return wave.new_zeros(*batch, 0, settings.n_mels)
     squared = power(stft(wave, settings.n_fft, settings.hop, settings.window, center=False))
-    if settings.hifigan:
-        squared = squared + HIFIGAN_POWER
-    elif squared.requires_grad:  # the root's slope is infinite at 0, which would make the gradient NaN
-        squared = squared.clamp(min=torch.finfo(squared.dtype).tiny)
-    magnitude = squared.sqrt()
-    mels = magnitude @ mel_filters(settings, wave.device)
-    logs = mels.clamp(min=settings.floor).log()
-    return logs if settings.log_base == math.e else logs / math.log(settings.log_base)
+    least_power = HIFIGAN_POWER if settings.hifigan else 1e-37  # at 0 the root's slope would make the gradient NaN
+    mels = squared.add_(least_power).sqrt() @ mel_filters(settings, wave.device)
+    return mels.clamp(min=settings.floor).log() / math.log(settings.log_base)
 
 
 def log_mel_stream(waves: Iterable[np.ndarray], settings: MelSettings) -> Iterator[Tensor]:
-    """The frames of `log_mel`, for a wave that arrives in pieces."""
-
-    def padded() -> Iterator[np.ndarray]:
-        left = settings.padding
-        # Windows overlap by n_fft, which leaves the last one enough to reflect.
-        for wave, last in windows(waves, STREAM_SAMPLES + settings.n_fft, STREAM_SAMPLES):
-            piece = torch.from_numpy(wave if last else wave[:STREAM_SAMPLES])
-            yield _pad(piece, left, settings.padding if last else 0, settings.pad_mode).numpy()
-            left = 0
-
-    size = (STREAM_FRAMES - 1) * settings.hop + settings.n_fft
-    for wave, _ in windows(padded(), size, STREAM_FRAMES * settings.hop):
-        if len(wave) >= settings.n_fft:
-            yield log_mel(wave, settings, center=False)
-
-
-def _magnitudes_of(mel_magnitudes: Tensor, filters: Tensor) -> Tensor:
-    """(frames, mels) -> (frames, bins): non-negative least squares, by multiplicative updates (Lee and Seung 2001)."""
-    wanted = mel_magnitudes @ filters.T
-    magnitude = wanted
-    for _ in range(LEAST_SQUARES_ROUNDS):
-        magnitude = magnitude * wanted / (magnitude @ filters @ filters.T).clamp(min=1e-20)
-    return magnitude
+    """The frames of `log_mel`, in blocks, for a wave that arrives in pieces."""
+    step = STREAM_FRAMES * settings.hop
+    held = torch.zeros(0)
+    left = settings.padding
+    for wave in waves:
+        held = torch.cat([held, torch.as_tensor(wave)])
+        while len(held) > step + settings.n_fft:  # which leaves the last block enough to reflect
+            if left:
+                held, left = _pad(held, left, 0, settings.pad_mode), 0
+            yield log_mel(held[: step + settings.n_fft - 1], settings, center=False)
+            held = held[step:]
+    yield log_mel(_pad(held, left, settings.padding, settings.pad_mode), settings, center=False)
 
 
 def griffin_lim(mel: Tensor | np.ndarray, settings: MelSettings, iterations: int = 32, seed: int = 0) -> Tensor:
     """(frames, mels) from `log_mel` -> frames × hop samples, by fast Griffin-Lim (Perraudin et al. 2013)."""
-    target = settings.log_base ** torch.as_tensor(mel).float().cpu()
+    target = settings.log_base ** torch.as_tensor(mel, dtype=torch.float32, device="cpu")
     if target.shape[1:] != (settings.n_mels,):
-        raise InputError(f"a mel must be (frames, {settings.n_mels}), not {tuple(target.shape)}; transpose it")
-    magnitude = _magnitudes_of(target, mel_filters(settings))  # (frames, bins)
-    angles = 2 * math.pi * torch.rand(magnitude.shape, generator=torch.Generator().manual_seed(seed))
-    spectrum = torch.polar(magnitude, angles)
-    previous = torch.zeros(())
+        raise ValueError(f"a mel must be (frames, {settings.n_mels}), not {target.shape}; transpose it")
+
+    # The magnitudes (frames, bins): non-negative least squares, by multiplicative updates (Lee and Seung 2001).
+    filters = mel_filters(settings)
+    magnitude = wanted = target @ filters.T
+    for _ in range(LEAST_SQUARES_ROUNDS):
+        magnitude = magnitude * wanted / (magnitude @ filters @ filters.T).clamp(min=1e-20)
+
+    angles = math.tau * torch.rand(magnitude.shape, generator=torch.Generator().manual_seed(seed))
     samples = len(mel) * settings.hop
+    wave = istft(torch.polar(magnitude, angles), settings.hop, samples, settings.window)
+    previous: Tensor | float = 0.0
     for _ in range(iterations):
         # Go to the nearest spectrum that a wave can have, step on past it, and keep only the phase.
-        wave = istft(spectrum, settings.hop, samples, settings.window)
-        consistent = stft(wave, settings.n_fft, settings.hop, settings.window)[: len(mel)]
+        consistent = stft(wave, settings.n_fft, settings.hop, settings.window)[:-1]
         ahead = consistent - GRIFFIN_LIM_MOMENTUM / (1 + GRIFFIN_LIM_MOMENTUM) * previous
         previous = consistent
         spectrum = ahead * (magnitude * (power(ahead) + 1e-20).rsqrt())
-    return istft(spectrum, settings.hop, samples, settings.window)
-
-
-def _yin_dips(frames: Tensor, width: int) -> tuple[Tensor, Tensor]:
-    """(frames, width + lags) -> YIN's normalised difference (frames, lags + 1), and each frame's energy (frames,)."""
-    n_lags = frames.shape[1] - width + 1
-    n_fft = 2 ** math.ceil(math.log2(frames.shape[1]))
-    cross_spectrum = torch.fft.rfft(frames, n_fft) * torch.fft.rfft(frames[:, :width], n_fft).conj()
-    correlation = torch.fft.irfft(cross_spectrum)[:, :n_lags]
-    running = F.pad(frames.square().cumsum(1), (1, 0))
-    energy = running[:, width:] - running[:, :-width]  # (frames, lags + 1), of the window at each lag
-    difference = (energy[:, :1] + energy - 2 * correlation).clamp(min=0)  # Σ (x[n] - x[n + lag])²
-    over_running_mean = (difference * torch.arange(n_lags) + 1e-9) / (difference.cumsum(1) + 1e-9)
-    return over_running_mean, energy[:, 0]
+        wave = istft(spectrum, settings.hop, samples, settings.window)
+    return wave
 
 
 def pitch(wave: Tensor | np.ndarray, settings: MelSettings, low_hz: float = 60, high_hz: float = 600) -> Tensor:
     """(samples,) -> F0 in Hz for each frame of `log_mel`, 0 where unvoiced: YIN (de Cheveigné and Kawahara 2002)."""
-    wave = _time_last(wave)
+    wave = _time_last(wave).cpu()
     shortest = int(settings.rate / high_hz)  # periods, in samples
     longest = math.ceil(settings.rate / low_hz) + 1
     width = 3 * longest // 2
+    size = width + longest
 
     # Each frame is centred, at a middling lag, where the mel's frame is.
     n_frames = (len(wave) + 2 * settings.padding - settings.n_fft) // settings.hop + 1
     before = (width + longest // 2) // 2 - (settings.n_fft // 2 - settings.padding)
-    frames = F.pad(wave, (before, width + longest)).unfold(0, width + longest, settings.hop)[:n_frames]
-    dips, energy = _yin_dips(frames, width)
+    frames = F.pad(wave, (before, size)).unfold(0, size, settings.hop)[:n_frames]
+
+    # Σ (x[n] - x[n + lag])² over `width` samples, divided by its mean over the shorter lags: (frames, lags).
+    n_fft = 2 ** size.bit_length()
+    cross_spectrum = torch.fft.rfft(frames, n_fft) * torch.fft.rfft(frames[:, :width], n_fft).conj()
+    correlation = torch.fft.irfft(cross_spectrum)[:, : longest + 1]
+    running = F.pad(frames.square().cumsum(1), (1, 0))
+    energies = running[:, width:] - running[:, :-width]  # of the window at each lag
+    energy = energies[:, :1]
+    difference = (energy + energies - 2 * correlation).clamp(min=0)
+    dips = (difference * torch.arange(longest + 1) + 1e-9) / (difference.cumsum(1) + 1e-9)
 
     # The period is the first dip that is nearly the deepest: the later ones are its multiples.
-    candidates = dips[:, shortest:-1]
+    around = dips[:, shortest - 1 :].unfold(1, 3, 1)  # (frames, lags, 3): each candidate between its neighbours
+    _, candidates, following = around.unbind(2)
     is_deep = candidates <= candidates.amin(1, keepdim=True) + NEARLY_DEEPEST
-    is_bottom = candidates <= dips[:, shortest + 1 :]
-    lag = shortest + (is_deep & is_bottom).int().argmax(1)  # (frames,)
+    best = (is_deep & (candidates <= following)).int().argmax(1)  # (frames,)
 
     # A parabola through the dip and its neighbours places it between two samples.
-    left, middle, right = dips.gather(1, lag[:, None] + torch.arange(-1, 2)).unbind(1)
+    left, middle, right = around[range(n_frames), best].T
     curvature = (left - 2 * middle + right).clamp(min=1e-9)
-    period = lag + (0.5 * (left - right) / curvature).clamp(-1, 1)
+    period = shortest + best + (0.5 * (left - right) / curvature).clamp(-1, 1)
 
-    voiced = (middle < DEEPEST_UNVOICED) & (energy > QUIETEST_VOICED * energy.max())
-    hz = torch.where(voiced, settings.rate / period, 0)
+    is_loud = energy.flatten() > QUIETEST_VOICED * energy.max()
+    hz = torch.where(is_loud & (middle < DEEPEST_UNVOICED), settings.rate / period, 0)
     return F.pad(hz, (1, 1)).unfold(0, 3, 1).median(1).values  # removes one-frame slips
