@@ -1,109 +1,79 @@
-"""The standard score of each task: ABX and bitrate, SI-SDR, mel-cepstral distortion, misses and false alarms."""
+"""The standard scores: ABX and bitrate, SI-SDR, mel-cepstral distortion, and confidence intervals for counts."""
 
-import bisect
 import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from .errors import InputError
 
-__all__ = ["abx_error", "bitrate", "detection_errors", "mel_cepstral_distortion", "si_sdr", "si_sdr_improvement"]
-
 Token = tuple[np.ndarray, str, tuple[str, str], str]  # frames (T, D), phone, (previous, next phone), speaker
-Cell = tuple[str, str]  # a phone and a speaker, within one context
 
 TRIPLES_PER_BLOCK = 1000
 FULL_WEIGHT_TRIPLES = 15  # a contrast with fewer counts for less, since its mean is mostly noise
 N_CEPSTRA = 13
-
-
-class _Triple(NamedTuple):
-    contrast: tuple[str, str]  # the phones of A and B
-    a: np.ndarray  # (frames, D): unit vectors
-    b: np.ndarray
-    x: np.ndarray
-
-
-def _cheapest_totals(cost: np.ndarray) -> np.ndarray:
-    """Dynamic time warping of (rows, columns, ...) costs. Entry [i, j] is for the first i rows and j columns."""
-    rows, columns = cost.shape[:2]
-    total = np.full((rows + 1, columns + 1, *cost.shape[2:]), np.inf)
-    total[0, 0] = 0
-    for diagonal in range(rows + columns - 1):  # the cells of one anti-diagonal do not depend on each other
-        i = np.arange(max(0, diagonal - columns + 1), min(rows, diagonal + 1))
-        j = diagonal - i
-        cheapest_before = np.minimum(total[i, j], np.minimum(total[i, j + 1], total[i + 1, j]))
-        total[i + 1, j + 1] = cost[i, j] + cheapest_before
-    return total
+DB_PER_CEPSTRAL_UNIT = 10 * math.sqrt(2) / math.log(10)
 
 
 def _warp(costs: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """For each cost matrix, the mean along its cheapest path; and the paths (steps, 2, matrices), -1 when done."""
-    sizes = np.array([cost.shape for cost in costs]).T  # (2, matrices)
-    if not sizes.all():
-        raise InputError("a sequence of no frames cannot be aligned; leave it out")
-    padded = np.zeros((*sizes.max(1), len(costs)))
-    for index, cost in enumerate(costs):
-        padded[: len(cost), : cost.shape[1], index] = cost
-    total = _cheapest_totals(padded)
-    each = np.arange(len(costs))
-    sums = total[sizes[0], sizes[1], each]
+    """Dynamic time warping of several cost matrices at once.
 
-    # Walk back from the far corner of every matrix at once.
-    moves = np.array([[1, 1, 0], [1, 0, 1]])  # (2, 3): diagonally, up, left
-    position = sizes
+    Gives the mean cost along each one's cheapest path, and the paths from their ends (steps, 2, matrices), then -1.
+    """
+    position = np.transpose([cost.shape for cost in costs])  # (2, matrices)
+    if not position.all():
+        raise InputError("a sequence of no frames cannot be aligned; leave it out")
+    rows, columns = position.max(1) + 1
+    total = np.full((rows, columns, len(costs)), np.inf)  # [i, j] is for the first i rows and j columns
+    total[0, 0] = 0
+    for index, cost in enumerate(costs):
+        height, width = cost.shape
+        total[1:, 1:, index][:height, :width] = cost
+    moves = np.array([[[1], [1], [0]], [[1], [0], [1]]])  # (2, 3, 1): diagonally, up, left
+    for diagonal in range(2, rows + columns):  # the cells of one anti-diagonal do not depend on each other
+        i = np.arange(max(1, diagonal + 1 - columns), min(rows, diagonal))
+        j = diagonal - i
+        total[i, j] += total[i - moves[0], j - moves[1]].min(0)
+
+    # Walk back from the far corner of every matrix.
+    each = np.arange(len(costs))
+    sums = total[(*position, each)]
     steps = []
     while position.any():
-        steps.append(position - 1)
-        before = position[:, None] - moves[..., None]  # (2, 3, matrices)
-        best = total[before[0], before[1], each].argmin(0)
-        position = np.maximum(position - moves[:, best], 0)
+        steps.append(position)
+        before = position[:, None] - moves  # (2, 3, matrices)
+        best = total[(*before, each)].argmin(0)
+        position = before[:, best, each].clip(0)
     paths = np.array(steps)
-    n_steps = (paths[:, 0] >= 0).sum(0)
-    return sums / n_steps, paths
+    return sums / paths.all(1).sum(0), paths - 1
 
 
-def _angles(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Between each unit vector of one sequence and each of another."""
-    return np.arccos((first @ second.T).clip(-1, 1))
-
-
-def _designs(cells: dict[Cell, list[np.ndarray]], across: bool) -> Iterator[tuple[Cell, Cell, Cell]]:
-    """The cells of one context from which A, B and X can be drawn."""
-    for a, b in itertools.permutations(cells, 2):
-        (a_phone, a_speaker), (_, b_speaker) = a, b
-        if a_speaker != b_speaker:
-            continue
-        if across:
-            yield from (
-                (a, b, (phone, speaker)) for phone, speaker in cells if phone == a_phone and speaker != a_speaker
-            )
-        elif len(cells[a]) > 1:
-            yield a, b, a
-
-
-def _draw_triples(tokens: Sequence[Token], across: bool, draws: int, max_triples: int) -> list[_Triple]:
-    contexts: dict[tuple[str, str], dict[Cell, list[np.ndarray]]] = defaultdict(lambda: defaultdict(list))
+def _draw_triples(
+    tokens: Sequence[Token], across: bool, draws: int, max_triples: int
+) -> Iterator[tuple[tuple[str, str], np.ndarray, np.ndarray, np.ndarray]]:
+    """(the phones of A and B, A, B, X), each as unit vectors (frames, D)."""
+    contexts: dict[tuple[str, str], dict[tuple[str, str], list[np.ndarray]]] = defaultdict(dict)
     for frames, phone, context, speaker in tokens:
         norms = np.linalg.norm(frames.astype(float), axis=1, keepdims=True).clip(1e-9)
-        contexts[context][phone, speaker].append(frames / norms)
-    designs = [(cells, design) for cells in contexts.values() for design in _designs(cells, across)]
+        contexts[context].setdefault((phone, speaker), []).append(frames / norms)
+
+    designs = []  # the cells of one context from which A, B and X can be drawn
+    for cells in contexts.values():
+        for ((a_phone, speaker), a), ((b_phone, b_speaker), b) in itertools.permutations(cells.items(), 2):
+            if speaker == b_speaker:
+                for (x_phone, _), x in cells.items():
+                    if x_phone == a_phone and (x is not a if across else x is a and len(a) > 1):
+                        designs.append(((a_phone, b_phone), a, b, x))
 
     rng = np.random.default_rng(0)
-    triples = []
     for index in rng.permutation(len(designs))[: max_triples // draws].repeat(draws):
-        cells, (a, b, x) = designs[index]
-        a_index = rng.integers(len(cells[a]))
-        b_index = rng.integers(len(cells[b]))
-        others = cells[x] if across else cells[a][:a_index] + cells[a][a_index + 1 :]  # X is never A itself
-        x_index = rng.integers(len(others))
-        triples.append(_Triple((a[0], b[0]), cells[a][a_index], cells[b][b_index], others[x_index]))
-    return triples
+        contrast, a, b, x = designs[index]
+        a_token, b_token = (cell[rng.integers(len(cell))] for cell in (a, b))
+        others = [token for token in x if token is not a_token]
+        yield contrast, a_token, b_token, others[rng.integers(len(others))]
 
 
 def abx_error(tokens: Sequence[Token], across: bool = True, draws: int = 3, max_triples: int = 200_000) -> float | None:
@@ -113,77 +83,54 @@ def abx_error(tokens: Sequence[Token], across: bool = True, draws: int = 3, max_
     cell gives `draws` seeded triples, and each phone contrast counts in proportion to its triples, up to 15.
     """
     triples = _draw_triples(tokens, across, draws, max_triples)
-    if not triples:
-        return None
-    triples.sort(key=lambda triple: max(len(triple.a), len(triple.b), len(triple.x)))  # little padding in each block
-
+    by_length = iter(sorted(triples, key=lambda triple: max(map(len, triple))))  # little padding in each block
     errors = defaultdict(list)
-    for start in range(0, len(triples), TRIPLES_PER_BLOCK):
-        block = triples[start : start + TRIPLES_PER_BLOCK]
-        to_a, _ = _warp([_angles(triple.a, triple.x) for triple in block])
-        to_b, _ = _warp([_angles(triple.b, triple.x) for triple in block])
-        for triple, margin in zip(block, (to_a - to_b).round(6), strict=True):
-            errors[triple.contrast].append((np.sign(margin) + 1) / 2)  # a tie is half an error
+    while block := list(itertools.islice(by_length, TRIPLES_PER_BLOCK)):
+        angles = [np.arccos(np.inner(token, x).clip(-1, 1)) for _, *a_and_b, x in block for token in a_and_b]
+        distances, _ = _warp(angles)
+        margins = distances[0::2] - distances[1::2]
+        for (contrast, *_), error in zip(block, np.heaviside(margins.round(6), 0.5), strict=True):  # a tie is half
+            errors[contrast].append(error)
 
     means = [np.mean(values) for values in errors.values()]
     weights = [min(len(values), FULL_WEIGHT_TRIPLES) for values in errors.values()]
-    return float(100 * np.average(means, weights=weights))
+    return float(100 * np.average(means, weights=weights)) if errors else None
 
 
 def bitrate(units: np.ndarray, frames_per_second: float = 50) -> float:
     """Bits a second: the entropy of a unit, times the units in a second."""
     _, counts = np.unique(units, return_counts=True)
     shares = counts / counts.sum()
-    return float(frames_per_second * (shares * np.log2(1 / shares)).sum())
+    return float(frames_per_second * shares @ np.log2(1 / shares))
 
 
 def si_sdr(estimate: np.ndarray, source: np.ndarray) -> float:
     """Scale-invariant signal-to-distortion ratio in dB (Le Roux et al. 2019)."""
-    estimate, source = (np.asarray(wave).astype(float) for wave in (estimate, source))
-    if estimate.ndim != 1 or estimate.shape != source.shape:
-        raise InputError(f"give two mono waves of one length, not {estimate.shape} and {source.shape}")
-    estimate = estimate - estimate.mean()
-    source = source - source.mean()
-    target = source * (estimate * source).sum() / max(np.square(source).sum(), 1e-30)  # the estimate's projection
-    target_energy = np.square(target).sum()
-    error_energy = np.square(estimate - target).sum()
-    return 10 * math.log10((target_energy + 1e-9) / (error_energy + 1e-9))
+    if np.ndim(source) != 1 or np.shape(estimate) != np.shape(source):
+        raise InputError("give two mono waves of one length")
+    waves = np.array([estimate, source], float)
+    estimate, source = waves - waves.mean(1, keepdims=True)
+    target = source * (estimate @ source / max(source @ source, 1e-30))  # the estimate's projection
+    error = estimate - target
+    return 10 * math.log10((target @ target + 1e-9) / (error @ error + 1e-9))
 
 
 def si_sdr_improvement(estimates: np.ndarray, sources: np.ndarray, mixture: np.ndarray | None = None) -> float:
     """Mean gain in dB over the mixture, under the best pairing of the (speakers, samples) arrays."""
     mixture = np.asarray(sources).sum(0) if mixture is None else mixture
-    table = np.array([[si_sdr(estimate, source) for estimate in estimates] for source in sources])
-    orders = itertools.permutations(range(len(estimates)), len(sources))
-    best = max(table[range(len(sources)), order].mean() for order in orders)
-    return float(best - np.mean([si_sdr(mixture, source) for source in sources]))
+    table = [[si_sdr(estimate, source) for source in sources] for estimate in estimates]
+    best = max(map(np.trace, itertools.permutations(table)))
+    return float(best - sum(si_sdr(mixture, source) for source in sources)) / len(sources)
 
 
 def mel_cepstral_distortion(mel: np.ndarray, reference: np.ndarray) -> tuple[float, np.ndarray]:
     """dB between natural-log mels (frames, mels) under DTW, over cepstra 1 to 13; and the path (steps, 2)."""
-    n_mels = mel.shape[1]
-    angles = np.pi * np.outer(np.arange(n_mels) + 0.5, np.arange(1, N_CEPSTRA + 1)) / n_mels
+    _, n_mels = mel.shape
+    angles = np.pi / n_mels * np.outer(np.arange(0.5, n_mels), np.arange(N_CEPSTRA) + 1)
     dct = np.cos(angles) / n_mels  # (mels, cepstra)
     distances = np.linalg.norm((mel @ dct)[:, None] - reference @ dct, axis=2)  # (frames, reference frames)
-    means, paths = _warp([distances])
-    to_decibels = 10 / math.log(10) * math.sqrt(2)
-    return float(to_decibels * means[0]), paths[::-1, :, 0]
-
-
-def detection_errors(
-    detections: Sequence[tuple[str, float]], truths: Sequence[tuple[str, float, float]]
-) -> tuple[int, int]:
-    """(misses, false alarms) of (keyword, time) against (keyword, start, end). A repeat is a false alarm."""
-    unused = defaultdict(list)
-    for keyword, time in sorted(detections):
-        unused[keyword].append(time)
-    hits = 0
-    for keyword, start, end in sorted(truths):
-        index = bisect.bisect_left(unused[keyword], start)
-        if index < len(unused[keyword]) and unused[keyword][index] <= end:
-            hits += 1
-            del unused[keyword][index]
-    return len(truths) - hits, len(detections) - hits
+    (mean,), paths = _warp([distances])
+    return float(DB_PER_CEPSTRAL_UNIT * mean), paths[::-1, :, 0]
 
 
 # How far the truth may lie from a count: 95% confidence intervals

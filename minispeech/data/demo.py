@@ -7,15 +7,15 @@ import numpy as np
 import torch
 
 from .. import audio
-from ..checkpoint import lock
+from ..checkpoint import lock, replacing
 from ..features import istft, stft
 
 RATE = 16000
 HOP = 80
 N_FFT = 512
-GLIDE_FRAMES = 7  # over which one sound turns into the next
+GLIDE_FRAMES = 3  # on each side of the place where one sound turns into the next
 KEYWORD = "minami"
-WORDS = (KEYWORD, "salo", "lumi", "nose", "fila", "osa", "remu", "sufi", "alen", "moro", "efa", "risa")
+WORDS = ("salo", "lumi", "nose", "fila", "osa", "remu", "sufi", "alen", "moro", "efa", "risa")
 VOICES = {  # F0 in Hz, and the scale of the formants
     "v1": (95, 0.90), "v2": (210, 1.12), "v3": (125, 0.97), "v4": (250, 1.18),
     "v5": (110, 0.94), "v6": (180, 1.08), "v7": (150, 1.02), "v8": (230, 1.15),
@@ -37,12 +37,11 @@ def speak(text: str, voice: str, rng: np.random.Generator) -> np.ndarray:
     # Hold each sound for about its usual time, then smooth the steps into glides.
     sounds = np.array([SOUNDS[letter] for letter in f"  {text}  "])
     seconds = sounds[:, 5] * rng.uniform(0.85, 1.15) * rng.uniform(0.9, 1.1, len(sounds))
-    held = sounds[:, :5].repeat((seconds * RATE / HOP).astype(int), 0)
-    held = np.pad(held, ((GLIDE_FRAMES // 2, GLIDE_FRAMES // 2), (0, 0)), "edge")
-    tracks = torch.from_numpy(np.lib.stride_tricks.sliding_window_view(held, GLIDE_FRAMES, 0).mean(2)).float()
-    formants_hz = formant_scale * tracks[:, :3, None]  # (frames, 3, 1)
-    source_levels = tracks[:, 3:].T[..., None]  # (2, frames, 1)
-    n_samples = (len(tracks) - 1) * HOP
+    held = sounds.T.repeat(np.int32(seconds * RATE / HOP), 1)
+    held = np.pad(held, ((0, 0), (GLIDE_FRAMES, GLIDE_FRAMES)), "edge")
+    glides = np.lib.stride_tricks.sliding_window_view(held, 2 * GLIDE_FRAMES + 1, 1).mean(2)
+    *formants_hz, buzz_level, hiss_level, _ = torch.tensor(glides[..., None]).float()  # each (frames, 1)
+    n_samples = (len(buzz_level) - 1) * HOP
 
     # The sources: a buzz whose pitch falls and wavers, and hiss.
     time = np.linspace(0, 1, n_samples)
@@ -50,37 +49,33 @@ def speak(text: str, voice: str, rng: np.random.Generator) -> np.ndarray:
     phase = np.pi * (np.cumsum(f0_hz * melody / RATE) % 1) + 1e-6
     harmonics = int(0.38 * RATE / f0_hz)  # their sum in closed form; all stay below Nyquist
     buzz = (np.sin((2 * harmonics + 1) * phase) / np.sin(phase) - 1) / np.sqrt(2 * harmonics)
-    hiss = rng.standard_normal(n_samples)
-    sources = stft(torch.from_numpy(np.stack([buzz, hiss])), N_FFT, HOP)  # (2, frames, bins)
+    hiss, background = rng.standard_normal((2, n_samples))
+    source = buzz_level * stft(buzz, N_FFT, HOP) + hiss_level * stft(hiss, N_FFT, HOP)  # (frames, bins)
 
     # The filter: a resonance at each formant, each half as strong as the one below.
-    bandwidths_hz = 45 + 0.03 * formants_hz
-    detuning = (torch.fft.rfftfreq(N_FFT, 1 / RATE) - formants_hz) / bandwidths_hz  # (frames, 3, bins)
-    envelope = (torch.tensor([[1.0], [0.5], [0.25]]) / (1 + detuning**2)).sum(1)  # (frames, bins)
+    centres_hz = formant_scale * torch.stack(formants_hz)
+    detuning = (torch.fft.rfftfreq(N_FFT, 1 / RATE) - centres_hz) / (45 + 0.03 * centres_hz)  # in bandwidths
+    envelope = (torch.tensor([[[1.0]], [[0.5]], [[0.25]]]) / (1 + detuning**2)).sum(0)  # (frames, bins)
 
-    wave = istft(envelope * (sources * source_levels).sum(0), HOP, n_samples).numpy()
-    background = 2e-4 * rng.standard_normal(n_samples)
-    return (0.5 * wave / np.abs(wave).max() + background).astype(np.float32)
-
-
-def _write_voice(folder: Path, voice: str, texts: list[str], rng: np.random.Generator) -> None:
-    """Each file appears whole: where the file system has no locks, another rank may be reading already."""
-    (folder / "wavs").mkdir(parents=True, exist_ok=True)
-    for index, text in enumerate(texts):
-        with audio.replacing(folder / "wavs" / f"{index:03d}.wav") as partial:
-            audio.write(partial, speak(text, voice, rng), RATE)
-    with audio.replacing(folder / "metadata.csv") as partial:
-        partial.write_text("".join(f"{index:03d}|{text}\n" for index, text in enumerate(texts)))
+    wave = istft(envelope * source, HOP, n_samples).numpy()
+    return (0.5 * wave / abs(wave).max() + 2e-4 * background).astype(np.float32)
 
 
 def write(folder: Path, phrases: int = 40, keywords: int = 10) -> Path:
     """Write each voice's phrases and keywords as an LJSpeech folder, unless they are there already."""
     folder.mkdir(parents=True, exist_ok=True)
+    last_file = folder / "README.txt"
     with contextlib.closing(lock(folder / ".building", wait=True)):
-        if not (folder / "README.txt").exists():
-            rng = np.random.default_rng(0)
-            for voice in VOICES:
-                texts = [" ".join(rng.choice(WORDS[1:], rng.integers(2, 6))) for _ in range(phrases)]
-                _write_voice(folder / voice, voice, [KEYWORD] * keywords + texts, rng)
-            (folder / "README.txt").write_text("Synthetic speech, made by minispeech.data.demo.\n")
+        if last_file.exists():
+            return folder
+        rng = np.random.default_rng(0)
+        for voice in VOICES:
+            texts = [" ".join(rng.choice(WORDS, rng.integers(2, 6))) for _ in range(phrases)]
+            lines = ""
+            for index, text in enumerate([KEYWORD] * keywords + texts):
+                audio.write(folder / f"{voice}/wavs/{index:03d}.wav", speak(text, voice, rng), RATE)
+                lines += f"{index:03d}|{text}\n"
+            with replacing(folder / f"{voice}/metadata.csv") as temporary:
+                temporary.write_text(lines)
+        last_file.write_text("Synthetic speech, made by minispeech.data.demo.\n")
     return folder
