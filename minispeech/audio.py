@@ -21,6 +21,7 @@ import numpy as np
 import soundfile as sf
 import torch
 
+from .checkpoint import replacing
 from .errors import InputError
 
 MIN_RATE_HZ, MAX_RATE_HZ = 1000, 768_000
@@ -86,7 +87,7 @@ def windows(waves: Iterable[np.ndarray], size: int, hop: int) -> Iterator[tuple[
     """Recut a stream into (window, is it the last): `size` samples every `hop`. The last holds what is left."""
     held = np.zeros(0, np.float32)
     for wave in waves:
-        held = np.concatenate([held, wave])
+        held = np.concatenate([held, wave]) if held.size else wave
         while len(held) > size:
             yield held[:size], False
             held = held[hop:]
@@ -170,6 +171,11 @@ def resampled(waves: Iterable[np.ndarray], from_hz: int, to_hz: int) -> Iterator
     for wave in waves:
         yield resampler.push(wave)
     yield resampler.push(wave[:0], last=True)
+
+
+def mono_at(waves: Iterable[np.ndarray], rate: int, to_hz: int) -> Iterator[np.ndarray]:
+    """A caller's stream, checked, in one channel and at a model's rate."""
+    return resampled(mono_stream(as_wave(wave, rate) for wave in waves), rate, to_hz)
 
 
 # Reading. libsndfile opens most files whose header disagrees with them, and reads a part without complaint.
@@ -414,7 +420,7 @@ def _writer(path: str | Path, rate: int, channels: int, subtype: str | None) -> 
     if not sf.check_format(container, subtype) or container in ("RAW", "SD2"):  # no header; two files
         raise InputError(f"{path}: this audio cannot be written as such a file; end the name in .wav")
     subtype = "OPUS" if ending == "OPUS" else subtype
-    with replacing(Path(path)) as temporary:
+    with replacing(path) as temporary:
         try:
             with sf.SoundFile(_native(temporary), "w", as_rate(rate), channels, subtype, format=container) as file:
                 yield file
@@ -472,13 +478,3 @@ def write_pipe(pipe: BinaryIO, waves: Iterable[np.ndarray], rate: int) -> None:
         sf.write(raw, as_wave(wave, rate), rate, "PCM_16", "LITTLE", "RAW")
         pipe.write(raw.getvalue())
         pipe.flush()
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    temporary = path.with_name(f".{os.getpid()}{path.name}")
-    try:
-        yield temporary
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)

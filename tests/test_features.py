@@ -1,10 +1,13 @@
+import shutil
+import subprocess
+import sys
+
 import librosa
 import numpy as np
 import pytest
 import torch
 
 from minispeech import features
-from minispeech import vad as endpoints
 from minispeech.data import demo
 from minispeech.features import MELS, griffin_lim, istft, log_mel, stft
 
@@ -33,11 +36,12 @@ def test_the_hifigan_setting_follows_its_formula(speech):
     np.testing.assert_allclose(log_mel(torch.from_numpy(speech), MELS["hifigan"]).T, np.log(mel.clip(1e-5)), atol=2e-3)
 
 
-@pytest.mark.parametrize("samples", [0, 3, 600, 255_999, 256_000, 256_001, 2**18 + 1025, 600_000])
-def test_streamed_mels_equal_whole_ones(samples):
+@pytest.mark.parametrize("name", ["16k", "hifigan", "natspeech"])
+@pytest.mark.parametrize("samples", [0, 3, 600, 256_000, 257_024, 257_025, 512_513, 600_000])
+def test_streamed_mels_equal_whole_ones(samples, name):
     wave = np.random.default_rng(0).standard_normal(samples).astype("f")
-    streamed = torch.cat(list(features.log_mel_stream(np.array_split(wave, 7), MELS["16k"])))
-    torch.testing.assert_close(streamed, log_mel(torch.from_numpy(wave), MELS["16k"]))
+    streamed = torch.cat(list(features.log_mel_stream(np.array_split(wave, 7), MELS[name])))
+    torch.testing.assert_close(streamed, log_mel(wave, MELS[name]))
 
 
 def test_griffin_lim_is_as_good_as_librosas(speech):
@@ -61,10 +65,45 @@ def test_pitch_agrees_with_librosa(voice):
     assert not ours[:15].any()  # silence, then the hiss of "s"
 
 
-def test_the_word_is_found_among_noise_and_a_click():
-    rng = np.random.default_rng(0)
-    wave = 0.003 * rng.standard_normal(48000)
-    wave[20000:26000] += 0.2 * np.sin(np.arange(6000) * 0.2)
-    wave[28000:32000] += 0.1 * np.sin(np.arange(4000) * 0.3)
-    wave[4000:4040] = 0.9
-    np.testing.assert_allclose(endpoints.find_word(wave, 16000), (20000, 32000), atol=320)
+@pytest.mark.parametrize("name", MELS)
+def test_pitch_finds_any_tone_in_each_frame_of_the_mel(name):
+    s = MELS[name]
+    for hz in np.random.default_rng(0).uniform(65, 580, 5):
+        wave = np.sin(2 * np.pi * hz * np.arange(s.rate // 2) / s.rate)
+        found = features.pitch(wave, s)
+        assert len(found) == len(log_mel(wave, s))
+        np.testing.assert_allclose(found[3:-3], hz, rtol=2e-3)
+
+
+@pytest.mark.parametrize("shape", [(0,), (2, 0), (1,), (2, 3, 777)])
+def test_the_stft_inverts_with_any_leading_axes(shape):
+    wave = torch.randn(shape)
+    torch.testing.assert_close(istft(stft(wave, 256, 64), 64, shape[-1]), wave)
+
+
+def test_the_mel_has_a_finite_gradient_in_silence_and_after_inference():
+    settings = features.MelSettings(window=700, n_mels=20)  # not yet cached
+    with torch.inference_mode():
+        log_mel(torch.zeros(4000), settings)
+    wave = torch.cat([torch.zeros(2000), torch.randn(2000)]).requires_grad_()
+    with torch.profiler.profile() as profile:
+        log_mel(wave, settings).sum().backward()
+    assert wave.grad.isfinite().all() and wave.grad.any()
+    assert not any("reflection_pad" in event.name for event in profile.events())  # CUDA's is not deterministic
+
+
+def test_what_would_come_out_wrong_is_refused(speech):
+    s = MELS["16k"]
+    for call in (
+        lambda: griffin_lim(log_mel(speech, s).T, s),
+        lambda: log_mel(np.stack([speech] * 2, 1), s),
+        lambda: features.pitch(np.int16(32768 * speech), s),
+    ):
+        with pytest.raises(ValueError, match="transpose"):
+            call()
+
+
+def test_the_file_works_when_copied_out_alone(tmp_path):
+    shutil.copy(features.__file__, tmp_path)
+    program = "import features, torch; print(*features.log_mel(torch.zeros(2560), features.MELS['16k']).shape)"
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path).split() == [b"11", b"80"]

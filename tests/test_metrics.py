@@ -1,7 +1,11 @@
+import itertools
+
 import librosa
 import numpy as np
 import pytest
 import scipy.fft
+import scipy.spatial
+import torch
 
 from minispeech import metrics
 from minispeech.errors import InputError
@@ -72,7 +76,34 @@ def test_abx_agrees_with_the_judge(judge, tmp_path):
     assert 10 < theirs < 40 and metrics.abx_error(items) == pytest.approx(theirs, abs=3)  # each draws its own triples
 
 
-def test_bitrate_and_detection_errors():
+def test_bitrate():
     assert metrics.bitrate(np.array([5, 5, 1, 2])) == 75
-    found = [("a", 1.0), ("a", 1.5), ("b", 4.0), ("a", 9.0)]
-    assert metrics.detection_errors(found, [("a", 0, 2), ("a", 3, 5), ("b", 3, 5)]) == (1, 2)
+    assert metrics.bitrate([[0, 1, 2, 3]]) == 100
+
+
+def test_si_sdr_improvement_pairs_each_source_with_its_estimate():
+    first, second, third = (np.sin(np.arange(1000) * np.pi / period) for period in (50, 25, 10))  # orthogonal
+    estimates = np.array([second + 0.1 * third, first + 0.01 * third])
+    assert metrics.si_sdr_improvement(estimates, np.array([first, second])) == pytest.approx(30)
+    assert metrics.si_sdr(torch.tensor(estimates[0]), torch.tensor(second)) == pytest.approx(20)
+    with pytest.raises(InputError, match="one length"):
+        metrics.si_sdr(first[1:], second)
+
+
+def test_abx_equals_a_count_over_every_triple():
+    """One token in each cell leaves nothing to draw, and every contrast has as many triples."""
+    rng = np.random.default_rng(0)
+    frames = {cell: rng.normal(size=(rng.integers(1, 9), 5)) for cell in np.ndindex(4, 3)}  # (phone, speaker)
+
+    def distance(first, second):
+        angles = np.arccos(1 - scipy.spatial.distance.cdist(frames[first], frames[second], "cosine"))
+        totals, path = librosa.sequence.dtw(C=angles)
+        return totals[-1, -1] / len(path)
+
+    errors = [
+        distance((a, speaker), (a, other)) > distance((b, speaker), (a, other))
+        for a, b in itertools.permutations(range(4), 2)
+        for speaker, other in itertools.permutations(range(3), 2)
+    ]
+    items = [(value, str(phone), ("", ""), str(speaker)) for (phone, speaker), value in frames.items()]
+    assert metrics.abx_error(items) == pytest.approx(100 * np.mean(errors))

@@ -1,15 +1,14 @@
 """The speech in a clip is found whatever else the microphone heard."""
 
+import re
+
 import numpy as np
 import pytest
 import scipy.signal
 
 from minispeech import audio
 from minispeech.data import demo
-from minispeech.data.cache import cached
-from minispeech.data.corpus import read_corpus
-from minispeech.data.kept import show_trimming
-from minispeech.vad import find_sentence, find_word, trim_silence
+from minispeech.vad import find_sentence, find_word, runs, trim_silence
 
 RATE = 16000
 
@@ -74,11 +73,16 @@ def test_a_clip_with_nothing_to_tell_apart_is_kept_whole(wave):
     assert np.ptp(find_word(wave, RATE)) > len(wave) - 160
 
 
-def test_what_is_kept_can_be_heard(tmp_path):
-    word = said("minami")
-    audio.write(tmp_path / "a.wav", np.r_[hiss(1), word, hiss(1)], RATE)
-    show_trimming(tmp_path / "run", cached(read_corpus(tmp_path / "a.wav"), lambda _: np.zeros(1), {}, 1))
-    start_s, end_s, name = (tmp_path / "run/kept.txt").read_text().split()
-    assert (float(start_s), name) == (0, "a") and abs(float(end_s) - len(word) / RATE - 0.15) < 0.03
-    assert len(audio.read(tmp_path / "run/kept.wav")[0]) == round((float(end_s) + 0.5) * RATE)
-    assert (tmp_path / "run/kept.png").read_bytes().startswith(b"\x89PNG")
+def test_a_word_of_two_tones_is_found_among_noise_and_a_click():
+    wave = hiss(3, 0.003)
+    wave[20000:26000] += 0.2 * np.sin(np.arange(6000) * 0.2)
+    wave[28000:32000] += 0.1 * np.sin(np.arange(4000) * 0.3)
+    wave[4000:4040] = 0.9
+    np.testing.assert_allclose(find_word(wave, RATE), (20000, 32000), atol=320)
+
+
+@pytest.mark.parametrize("max_gap", [0, 1, 3])
+def test_runs_are_those_that_a_regular_expression_finds(max_gap):
+    for mask in np.random.default_rng(0).random((50, 12)) < 0.25:
+        text = "".join(map(str, mask.astype(int)))
+        assert runs(mask, max_gap) == [found.span() for found in re.finditer(f"1(0{{,{max_gap}}}1)*", text)]

@@ -150,9 +150,7 @@ def random_gain(range_db: tuple[float, float], rng: np.random.Generator, shape: 
 
 def coloured_noise(count: int, samples: int, rng: np.random.Generator) -> Tensor:
     """(count, samples) at no set level, each of a random colour between white and brown."""
-    hz = torch.linspace(
-        1, 80, samples // 2 + 1
-    )  # in hundreds; starting above 0 keeps brown noise from being all rumble
+    hz = torch.linspace(1, 80, samples // 2 + 1)  # in hundreds; from 0, brown noise would be all rumble
     white = torch.from_numpy(rng.standard_normal((count, len(hz), 2), np.float32))
     slopes = torch.from_numpy(rng.random((count, 1), np.float32))
     return torch.fft.irfft(torch.view_as_complex(white) * torch.exp(-slopes * hz.log()), samples)
