@@ -145,6 +145,7 @@ def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
         extra["base"] = "shipped" if config.pop("from_base", False) else None
 
     if old := state.get("trainer"):
+        flags["optimizer"] = old["optimizer"].lower()
         rates = old.get("rates", [])
         schedulers = [rate["scheduler"] for rate in rates if "scheduler" in rate]
         # The saved rate is a point on the schedule, and of no use, unless a torch scheduler or the script had set it.

@@ -12,7 +12,7 @@ import torch
 from . import audio, checkpoint, pretrained
 from .data.corpus import Utterance, each_usable, read_corpus
 from .data.cpc import FEATURES, RATE, features
-from .errors import InputError, read_lines, warn
+from .errors import InputError, left_out, read_lines
 from .metrics import Token, abx_error, bitrate
 from .models.cpc import Encoder
 
@@ -123,7 +123,7 @@ def _tokens(items: Path, units: dict[str, np.ndarray], codebook: np.ndarray) -> 
     if not tokens:
         raise InputError(f"{items}: names none of the corpus's files; give the item file that belongs to it")
     if missing:
-        warn(f"{items}: {len(missing)} files are not in the corpus, such as {min(missing)}")
+        left_out(f"{items}: {len(missing)} files are not in the corpus, such as {min(missing)}")
     return tokens
 
 

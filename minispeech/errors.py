@@ -20,6 +20,8 @@ EXTRAS = {
 }
 OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "Invalid buffer size")
 
+omissions: list[str] = []  # what `left_out` has told of
+
 
 class InputError(ValueError):
     """Something the user gave us is unusable. The message names the file, the cause and the remedy."""
@@ -38,6 +40,12 @@ def warn(message: str) -> None:
     """Under torchrun every rank meets the same data, and one telling is enough."""
     if is_first_rank():
         say(f"warning: {message}")
+
+
+def left_out(message: str) -> None:
+    """Tell of words or audio that a result lacks. A command does the rest, and then exits 2."""
+    warn(message)
+    omissions.append(message)
 
 
 def optional(module: str, extra: str) -> ModuleType:
@@ -59,8 +67,8 @@ def read_lines(path: Path) -> list[str]:
 
 def describe(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename:
-        return f"error: {error.filename}: {error.strerror}"
-    return f"error: {error}"
+        return f"{error.filename}: {error.strerror}"
+    return str(error)
 
 
 @contextlib.contextmanager
@@ -69,7 +77,7 @@ def clean_exit() -> Iterator[None]:
     try:
         yield
     except (InputError, CheckpointError, OSError) as error:
-        say(describe(error))
+        say(f"error: {describe(error)}")
         raise SystemExit(2) from None
     except (MemoryError, RuntimeError) as error:  # off CUDA, torch has no class for this but only a message
         if isinstance(error, RuntimeError) and not any(words in str(error) for words in OUT_OF_MEMORY):

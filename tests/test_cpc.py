@@ -1,10 +1,11 @@
 import itertools
 import math
 
+import numpy as np
 import pytest
 import torch
-from plain import plain_cpc_loss
 
+from minispeech.data.cpc import features
 from minispeech.models import cpc
 
 close = torch.testing.assert_close
@@ -34,15 +35,73 @@ def test_cpc_loss_with_all_negatives_matches_a_naive_loop(spare):
     close(criterion(z, c, n_speakers=2)[0], torch.stack(terms).mean())
 
 
-def test_shared_negatives_give_the_loss_of_separate_draws():
-    criterion = cpc.CPCLoss(z_dim=8, c_dim=8, n_steps=3)
-    z = torch.randn(24, 60, 8) + 2 * torch.randn(4, 1, 8).repeat_interleave(6, 0)  # each speaker lies apart
-    c = z.roll(-2, 1)
-    with torch.no_grad():
-        for predict in criterion.predictors:
-            predict.weight.copy_(torch.eye(8))
-        ours, plain = float(criterion(z, c, 4)[0]), float(plain_cpc_loss(criterion, z, c, 4))
-        assert ours == pytest.approx(plain, rel=0.02) and criterion(z, c, 1)[0] < 0.8 * ours
+@pytest.mark.parametrize("spare", [0, 1])
+def test_cpc_loss_with_drawn_negatives_matches_a_naive_loop(spare):
+    criterion, z, c = cpc.CPCLoss(4, 5, 2, n_negatives=3, spare=spare), torch.randn(4, 8, 4), torch.randn(4, 8, 5)
+    future = torch.arange(6)[:, None, None] + torch.arange(1, 3)[:, None]
+    torch.manual_seed(1)
+    crop, frame = criterion.draw_negatives(future, batch_size=4, n_crops=2, n_frames=8)
+    assert (frame - future).abs().min() == spare + 1 and crop.unique().tolist() == [0, 1]
+
+    terms = []
+    for b, t, k in itertools.product(range(4), range(6), range(2)):
+        candidates = torch.cat([z[b, t + k + 1][None], z[b // 2 * 2 + crop[b, t, k], frame[b, t, k]]])
+        terms.append(-torch.log_softmax(candidates @ criterion.predictors[k](c[b, t]) / 2, 0)[0])
+    torch.manual_seed(1)
+    close(criterion(z, c, n_speakers=2)[0], torch.stack(terms).mean())
+
+
+def upstream_vectors(shared, name, model):
+    vectors = {key: torch.from_numpy(value) for key, value in np.load(shared / f"upstream/vectors/{name}.npz").items()}
+    ours = {key[2:].replace("encoder.", "layers.").replace("codebook.", "quantizer."): key for key in vectors}
+    model.load_state_dict({name: vectors[ours[name]] for name in model.state_dict()})
+    return vectors
+
+
+def test_the_loss_gives_upstreams_on_its_draw(shared, monkeypatch):
+    v = upstream_vectors(shared, "cpc_loss", criterion := cpc.CPCLoss(8, 12, n_steps=3, n_negatives=4))
+    draw = tuple(v[name].permute(1, 3, 0, 2) for name in ("negative_crop", "negative_frame"))
+    monkeypatch.setattr(criterion, "draw_negatives", lambda *_: draw)
+    close(criterion(v["z"], v["c"], 2), (v["loss"], v["accuracy"]), atol=1e-4, rtol=0, check_dtype=False)
+
+
+def test_the_encoder_gives_upstreams_outputs(shared):
+    model = cpc.Encoder(channels=32, n_codes=16, z_dim=8, c_dim=12, revive=False)
+    v = upstream_vectors(shared, "cpc", model)
+    ours = [torch.cat(features([v["wave"].numpy()], "upstream")).T[None], *model.encode(v["mel"])]
+    ours += [*model(v["mel"])[2:], model.quantizer.embedding]
+    names = ["mel", "z", "c", "units", "vq_loss", "perplexity", "embedding_after_step"]
+    close(ours, [v[name] for name in names], atol=1e-4, rtol=0, check_dtype=False)
+
+
+def test_the_encoder_matches_a_naive_formula():
+    model, mels = cpc.Encoder(5, channels=6, n_codes=7, z_dim=3, c_dim=4, layers=1), torch.randn(1, 5, 8)
+    w = {name: tensor.normal_() for name, tensor in model.state_dict().items()}
+
+    def block(x, first):
+        x = (x - x.mean()) / (x.var(correction=0) + 1e-5).sqrt() * w[f"layers.{first}.weight"]
+        return w[f"layers.{first + 2}.weight"] @ (x + w[f"layers.{first}.bias"]).relu()
+
+    padded, h, cell = torch.nn.functional.pad(mels[0], (1, 1)), torch.zeros(4), torch.zeros(4)
+    z, c, _ = model.encode(mels)
+    for t in range(4):
+        x = block(block((w["conv.weight"] * padded[:, 2 * t : 2 * t + 4]).sum((1, 2)), 0), 3) + w["layers.5.bias"]
+        code = min(w["quantizer.embedding"], key=lambda code: (x - code).norm())
+        gates = w["rnn.weight_ih_l0"] @ code + w["rnn.weight_hh_l0"] @ h + w["rnn.bias_ih_l0"] + w["rnn.bias_hh_l0"]
+        admit, keep, news, show = gates.chunk(4)
+        cell = keep.sigmoid() * cell + admit.sigmoid() * news.tanh()
+        h = show.sigmoid() * cell.tanh()
+        close((z[0, t], c[0, t]), (code, h))
+
+
+def test_upstreams_features_match_librosa(speech):
+    import librosa
+
+    wave = speech / np.abs(speech).max() * 0.999
+    settings = dict(sr=16000, n_fft=2048, n_mels=80, hop_length=160, win_length=400, fmin=50, pad_mode="reflect")
+    mel = librosa.feature.melspectrogram(y=np.r_[wave[0], wave[1:] - 0.97 * wave[:-1]], power=1, **settings)
+    expected = librosa.amplitude_to_db(mel, top_db=80).T / 80 + 1
+    np.testing.assert_allclose(torch.cat(features([speech], "upstream")), expected, atol=1e-3)
 
 
 def test_the_quantizer_matches_its_formulas():

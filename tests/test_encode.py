@@ -7,26 +7,25 @@ from conftest import train
 
 from minispeech import audio
 from minispeech.__main__ import main
-from minispeech.data import cpc as crops
+from minispeech.data import cpc
+from minispeech.data.clips import Clips
 from minispeech.data.corpus import read_corpus
 from minispeech.encode import UnitEncoder, merge_runs
-from minispeech.training.logs import read_log
+from minispeech.trainer import read_log
 
 
 @pytest.mark.parametrize("samples", [159_839, 159_999, 160_000, 160_160, 330_001])
 def test_long_files_give_the_units_of_one_pass(trained, speech, samples):
     encoder, wave = UnitEncoder(trained("cpc")), np.resize(speech, samples)
     result = encoder.stream(np.array_split(wave, 5), 16000, context=True)
-    _, context, units = encoder._model.encode(torch.cat(crops.features([wave], "normalised")).T[None])
+    _, context, units = encoder._model.encode(torch.cat(cpc.features([wave], "normalised")).T[None])
     np.testing.assert_array_equal(result.units, units[0])
     np.testing.assert_allclose(result.context, context[0], atol=1e-5)
 
 
 def test_level_does_not_change_the_features(speech):
-    for kind in crops.FEATURES:
-        torch.testing.assert_close(
-            crops.features([speech], kind), crops.features([speech / 64], kind), atol=1e-3, rtol=0
-        )
+    for kind in cpc.FEATURES:
+        torch.testing.assert_close(cpc.features([speech], kind), cpc.features([speech / 64], kind), atol=1e-3, rtol=0)
 
 
 def test_every_output(trained, speech, tmp_path):
@@ -61,11 +60,11 @@ def test_evaluate(trained, corpus, tmp_path, capsys):
 
 
 def test_batches_group_speakers_and_an_epoch_covers_the_audio(corpus):
-    class Marked(crops.Clips):
+    class Marked(Clips):
         def __getitem__(self, index):
             return np.full((self.lengths[index], 40), int(self.utterances[index].speaker[1:]))
 
-    source = crops.Crops(clips := crops.load(read_corpus(corpus), "normalised"), 3, 2, 48)
+    source = cpc.CPCBatches(clips := cpc.load(read_corpus(corpus), "normalised"), 3, 2, 48)
     source.clips.__class__ = Marked
     voices = source.batch(0, 0, 0, np.random.default_rng(0))[:, 0, 0].view(3, 2)
     assert torch.equal(voices[:, 0], voices[:, 1]) and len(voices.unique()) > 1
@@ -79,6 +78,28 @@ def test_it_trains_with_two_speakers_one_or_no_labels(corpus, tmp_path, speakers
     run = train("cpc", tmp_path / "list.csv", tmp_path / "run", "--steps", 3, "--crop-frames", 1000)
     for row in read_log(run):
         assert {"cpc_loss", "vq_loss", "perplexity", "codes_in_use"} < row.keys() and len(row["step_accuracy"]) > 1
+
+
+def test_clips_shorter_than_a_crop_are_all_used(speech, tmp_path):
+    for index, samples in enumerate([2400, 3200, 4800, 9000]):
+        audio.write(tmp_path / f"ann/{index}.wav", speech[4000 : 4000 + samples], 16000)
+    clips = cpc.load(read_corpus(tmp_path), "normalised")
+    batch = cpc.CPCBatches(clips, n_speakers=8, n_crops=8, frames=128).batch(0, 0, 0, np.random.default_rng(0))
+    drawn = set(map(bytes, batch.mT.flatten(0, 1).numpy()))
+    assert len(clips) == 4 and batch.shape == (64, 40, 40)
+    assert all(drawn & set(map(bytes, clips[index].astype(np.float32))) for index in range(4))
+
+
+def test_a_second_encode_into_a_folder_never_mixes_two_lists(trained, speech, tmp_path, capsys):
+    for name in "ab":
+        audio.write(tmp_path / f"{name}.wav", speech, 16000)
+    command = f"encode {trained('cpc')} --out {tmp_path}/units {tmp_path}/"
+    main(f"{command}a.wav".split())
+    with pytest.raises(SystemExit, match="2"):
+        main(f"{command}b.wav".split())
+    assert "units.txt exists" in capsys.readouterr().err and not (tmp_path / "units/b.npy").exists()
+    main(f"{command}b.wav --overwrite".split())
+    assert (tmp_path / "units/units.txt").read_text().count("\t") == 1 and (tmp_path / "units/a.npy").exists()
 
 
 def test_a_collapse_is_announced(corpus, tmp_path, capsys):

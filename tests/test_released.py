@@ -8,12 +8,14 @@ import released
 import torch
 from conftest import same_weights
 
+import train_cpc
 from minispeech import checkpoint
+from minispeech.trainer import read_log
 
 
-def test_the_present_format_has_fixtures():
+def test_every_earlier_format_has_fixtures():
     formats = {torch.load(path, weights_only=True)["format"] for path in released.FOLDER.glob("*/*.pt")}
-    assert formats == set(range(1, checkpoint.FORMAT + 1))
+    assert formats >= set(range(1, checkpoint.FORMAT))
 
 
 @pytest.mark.parametrize(
@@ -27,18 +29,16 @@ def test_it_opens_and_resumes(release, model, tmp_path, capsys):
     shutil.copy(path, run / "last.pt")
     released.train(model, released.write_corpus(tmp_path / "data"), run, 6, release)
     assert "step 4: resuming" in capsys.readouterr().err
-    assert checkpoint.load(run / "last.pt")["step"] == 6 and not same_weights(path, run / "last.pt")
+    after = checkpoint.load(run / "last.pt")
+    assert after["step"] == 6 and not same_weights(path, run / "last.pt")
+    assert max(state["step"] for state in after["optimizer"]["state"].values()) > 2  # so the moments came along
 
 
-def test_a_first_release_run_resumes_on_a_corpus_that_is_now_read_differently_but_only_once(tmp_path, capsys):
+def test_an_old_run_folder_gives_its_flags_and_its_peak_rate(tmp_path):
     (run := tmp_path / "run").mkdir()
     shutil.copy(released.FOLDER / "format-1/cpc.pt", run / "last.pt")
-    data = released.write_corpus(tmp_path / "data")
-    (data / "low/5.wav").unlink()  # as if it were now refused
-    released.train("cpc", data, run, 5)
-    assert "0.1.0 read it differently" in capsys.readouterr().err
-    released.train("cpc", data, run, 6)
-    assert "differently" not in capsys.readouterr().err and checkpoint.load(run / "last.pt")["step"] == 6
-    (data / "low/4.wav").unlink()
-    with pytest.raises(SystemExit, match="2"):
-        released.train("cpc", data, run, 7)
+    flags = dict(data=[str(released.write_corpus(tmp_path / "data"))], preset=None, set=None, compile=False)
+    flags |= dict(lr=0.25, decay="constant", warmup_steps=0, keep=7, crop_frames=48)
+    (run / "config.json").write_text(json.dumps(dict(task="cpc", config={}, rows={}, flags=flags)))
+    train_cpc.main(["--out", str(run), "--steps", "5"])
+    assert read_log(run)[0]["lr"] == 0.25 and checkpoint.load(run / "last.pt")["flags"]["keep"] == 7

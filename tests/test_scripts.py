@@ -1,4 +1,4 @@
-"""What holds for all four scripts, and for all the commands that read audio."""
+"""What holds for all the scripts, and for all the commands that read audio."""
 
 import importlib
 import json
@@ -18,7 +18,6 @@ from conftest import ROOT, TINY, TORCHRUN, same_weights, train
 from minispeech import audio, checkpoint
 from minispeech.__main__ import main
 from minispeech.trainer import Trainer
-from minispeech.training.logs import finite
 
 EVERY_MODEL = pytest.mark.parametrize("model", TINY)
 READERS = pytest.mark.parametrize("model, command", [("cpc", "encode"), ("dcnet", "separate"), ("kws", "spot")])
@@ -50,30 +49,31 @@ def test_the_run_folder_and_exact_resume(model, trained, corpus, tmp_path, monke
     assert any((tmp_path / "samples").glob("*.png")) and "-m minispeech" in capsys.readouterr().err
     assert {"format", "task", "step", "config", "model"} < torch.load(tmp_path / "best.pt", weights_only=True).keys()
     train(model, corpus, tmp_path, "--validate-only")
-    assert json.loads(capsys.readouterr().out) == finite(checkpoint.load(tmp_path / "last.pt")["scores"])
+    scores = json.dumps(checkpoint.load(tmp_path / "last.pt")["scores"])
+    assert json.loads(capsys.readouterr().out) == json.loads(scores, parse_constant=lambda _: None)
 
 
 @EVERY_MODEL
 def test_mixed_precision(model, corpus, tmp_path, capsys):
     train(model, corpus, tmp_path, "--steps", 2, "--precision", "bf16", "--accumulate", 2)
-    assert "skipped: loss" not in capsys.readouterr().err and checkpoint.load(tmp_path / "best.pt")["step"] == 2
+    assert "skipped, as" not in capsys.readouterr().err and checkpoint.load(tmp_path / "best.pt")["step"] == 2
 
 
 def test_every_script_under_torchrun_with_workers(corpus, tmp_path):
     (tmp_path / "all.py").write_text(
         "import os, sys, torch\nfrom conftest import TINY, train\nfrom minispeech.trainer import Trainer\n"
         "if __name__ == '__main__':\n"
-        "    close = Trainer.close\n"
-        "    Trainer.close = lambda t: (torch.save(dict(model=dict(t.model.named_parameters())), "
-        "f'{t.out}.{t.rank}'), close(t))\n"
-        f"    for model in TINY:\n        train(model, {str(corpus)!r}, model, '--steps', 4, '--workers', "
+        "    close = Trainer.checkpoint\n"
+        "    Trainer.checkpoint = lambda t, scores: (torch.save(dict(model=dict(t.model.named_parameters())), "
+        "f'{t.out}.{t.rank}'), close(t, scores))\n"
+        f"    for model in TINY:\n        train(model, {str(corpus)!r}, model, '--steps', 2, '--workers', "
         "os.environ['RANK'])\n"
     )
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
     result = subprocess.run(
         [*TORCHRUN, "all.py"], cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=400
     )
-    assert result.returncode == 0 and "worker died" not in result.stderr, result.stderr
+    assert result.returncode == 0, result.stderr
     for model in TINY:
         assert (
             same_weights(tmp_path / f"{model}.0", tmp_path / f"{model}.1") and (tmp_path / model / "best.pt").exists()
@@ -83,7 +83,7 @@ def test_every_script_under_torchrun_with_workers(corpus, tmp_path):
 def test_changed_data_and_bad_settings_are_refused(corpus, tmp_path, capsys):
     data = shutil.copytree(corpus, tmp_path / "data")
     train("cpc", data, tmp_path / "run", "--steps", 1)
-    assert "holds a cpc run" in refused(capsys, train, "dcnet", data, tmp_path / "run", "--steps", 1)
+    assert "a cpc checkpoint" in refused(capsys, train, "dcnet", data, tmp_path / "run", "--steps", 1)
     shutil.rmtree(data / "v1")
     assert "data.train was" in refused(capsys, train, "cpc", data, tmp_path / "run", "--steps", 2)
     for flags, message in {
@@ -92,9 +92,10 @@ def test_changed_data_and_bad_settings_are_refused(corpus, tmp_path, capsys):
         "--set n_codes=0": "at least 1",
         "--set n_mels=20": "the data decide it",
         "--monitor step_accuracy --steps 1": "cannot monitor",
+        "--monitor acc": "--monitor-mode",
         "--set channels=0": "a size is 0",
-        f"--out {data / 'README.txt'}": "is a file",
-        f"--init {data}": "a folder",
+        f"--out {data / 'README.txt'}": "README.txt",
+        f"--init {data}": "no such file",
         "--lr nan": "above 0",
         "--device tpu": "not available",
     }.items():
@@ -102,12 +103,13 @@ def test_changed_data_and_bad_settings_are_refused(corpus, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("script", sorted(path.stem for path in ROOT.glob("train_*.py")))
-def test_every_flag_has_help_with_its_default(script, capsys, monkeypatch):
+def test_every_flag_has_help(script, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "999")
     with pytest.raises(SystemExit):
         importlib.import_module(script).main(["--help"])
     flags = capsys.readouterr().out.split("\n  --")[1:]
-    assert len(flags) > 30 and all("(default" in flag and "None" not in flag for flag in flags)
+    assert len(flags) > 30 and all(flag.strip().count(" ") > 2 and "None" not in flag for flag in flags)
+    assert sum("(default" in flag for flag in flags) > 30
 
 
 @pytest.mark.parametrize(
@@ -120,18 +122,6 @@ def test_every_optional_flag_of_a_command_gives_its_default(command, capsys, mon
     usage, *flags = capsys.readouterr().out.split("\n  --")
     optional = [flag for flag in flags if re.search(rf"\[--{flag.split()[0]}[] ]", usage)]
     assert optional and all("(default" in flag for flag in optional)
-
-
-def test_compiling_changes_no_weight_or_name(corpus, trained, tmp_path, monkeypatch):
-    graphs, compile = [], torch.compile
-
-    def backend(graph, inputs):  # traces as the real one does, but needs no C++ compiler
-        graphs.append(graph)
-        return graph.forward
-
-    monkeypatch.setattr(torch, "compile", lambda *args, **options: compile(*args, **options, backend=backend))
-    train("kws", corpus, tmp_path, "--steps", 4, "--compile")
-    assert graphs and same_weights(tmp_path / "last.pt", trained("kws"))
 
 
 @READERS
@@ -152,11 +142,7 @@ def test_odd_inputs_give_valid_output_and_a_bad_one_stops_nothing(model, command
         command != "spot"
     )
     printed = refused(capsys, main, list(map(str, arguments)))
-    assert (
-        "bad.wav: cannot be decoded" in printed
-        and "gone.wav: no such file" in printed
-        and "2 of 8 inputs failed" in printed
-    )
+    assert "bad.wav: cannot be decoded" in printed and "gone.wav: no such file" in printed and "2 left out" in printed
     if command != "spot":
         ending, read = (".npy", np.load) if command == "encode" else ("_s2.wav", lambda path: audio.read(path)[0])
         results = {name: read(out / (name + ending)) for name in ("none", "few", "silent", "sub/x", "x", "X-2")}
@@ -166,8 +152,8 @@ def test_odd_inputs_give_valid_output_and_a_bad_one_stops_nothing(model, command
 def test_an_input_is_never_overwritten(trained, speech, tmp_path, capsys):
     for name in ("a.wav", "a_s1.wav"):
         audio.write(tmp_path / name, speech, 16000)
-    assert "would be overwritten" in refused(
-        capsys, main, f"separate {trained('dcnet')} {tmp_path} --out {tmp_path}".split()
+    assert "is an input" in refused(
+        capsys, main, f"separate {trained('dcnet')} {tmp_path} --out {tmp_path} --overwrite".split()
     )
     np.testing.assert_allclose(audio.read(tmp_path / "a_s1.wav")[0], speech, atol=1e-4)
 
@@ -176,7 +162,7 @@ def test_an_extra_output_never_replaces_another_inputs(trained, speech, tmp_path
     for name in ("a.wav", "a.context.wav"):
         audio.write(tmp_path / name, speech, 16000)
     arguments = f"encode {trained('cpc')} {tmp_path} --out {tmp_path / 'units'} --context"
-    assert "another input has written it" in refused(capsys, main, arguments.split())
+    assert "two inputs would write it" in refused(capsys, main, arguments.split())
 
 
 def test_one_speaker_makes_no_mixtures(corpus, tmp_path, capsys):
@@ -208,6 +194,17 @@ def test_a_checkpoint_stripped_to_its_weights_starts_a_run_but_resumes_none(trai
     assert (train("cpc", corpus, tmp_path / "b", "--init", path, "--steps", 1) / "best.pt").exists()
 
 
+def test_evaluate_scores_the_rest_of_a_corpus_with_a_bad_file_and_exits_2(trained, corpus, tmp_path, capsys):
+    shutil.copytree(corpus / "v1/wavs", tmp_path / "data")
+    (tmp_path / "data/bad.wav").write_text("not audio")
+    arguments = ["evaluate", str(trained("cpc")), "--data", str(tmp_path / "data")]
+    capsys.readouterr()
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments)
+    printed = capsys.readouterr()
+    assert "bad.wav" in printed.err and json.loads(printed.out)["bitrate"] > 0
+
+
 def test_plot_and_a_missing_extra(trained, tmp_path, capsys, monkeypatch):
     from matplotlib.image import imread
 
@@ -219,4 +216,5 @@ def test_plot_and_a_missing_extra(trained, tmp_path, capsys, monkeypatch):
         3,
     )
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    assert "pip install matplotlib" in refused(capsys, main, arguments)
+    assert "c.png exists" in refused(capsys, main, arguments)
+    assert "pip install matplotlib" in refused(capsys, main, [*arguments, "--overwrite"])

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from .. import __version__, pretrained
-from ..errors import InputError, clean_exit
+from ..errors import InputError, clean_exit, omissions
 from ..plot import plot_runs
 from . import common, convert, encode, export, separate, spot, synthesize, vocode
 
@@ -67,4 +67,7 @@ def parser() -> argparse.ArgumentParser:
 @clean_exit()
 def main(argv: list[str] | None = None) -> None:
     args = parser().parse_args(argv)
+    omissions.clear()
     args.run(args)
+    if omissions:
+        raise InputError(f"{len(omissions)} left out, as told above; the rest is done")

@@ -12,7 +12,7 @@ import numpy as np
 
 from .. import audio, flags
 from ..data.corpus import Utterance, read_corpus
-from ..errors import InputError, describe, say, warn
+from ..errors import InputError, describe, left_out, warn
 from ..trainer import pick_device
 
 CHECKPOINT_ENDINGS = (".pt", ".pth", ".ckpt", ".pkl")
@@ -65,7 +65,7 @@ def for_each(
     A bad file is reported, the rest are done, and the command then exits 2. Files with `other_endings` are not audio,
     and are passed on as they are. `more_outputs` names any further files that the command writes.
     """
-    utterances, problems = _gather(args.inputs, other_endings)
+    utterances = _gather(args.inputs, other_endings)
     outputs = [[args.out / f"{utterance.name}{ending}" for ending in endings] for utterance in utterances]
     every_output = [*more_outputs(utterances), *(path for paths in outputs for path in paths)]
     check_outputs(args, every_output, [*args.inputs, *(utterance.path for utterance in utterances)])
@@ -79,15 +79,12 @@ def for_each(
         except BrokenPipeError:
             raise
         except (InputError, OSError) as error:
-            say(describe(error))
-            problems += 1
-    if problems:
-        raise InputError(f"{problems} of the inputs failed; any others are done")
+            left_out(describe(error))
 
 
-def _gather(paths: Sequence[Path], other_endings: Sequence[str]) -> tuple[list[Utterance], int]:
-    """The utterances of files, folders and lists, with names that differ even in case; and how many are missing."""
-    utterances, problems = [], []
+def _gather(paths: Sequence[Path], other_endings: Sequence[str]) -> list[Utterance]:
+    """The utterances of files, folders and lists, with names that differ even in case."""
+    utterances = []
     for path in paths:
         if path.suffix.lower() in other_endings:
             utterances.append(Utterance(path.stem, path))
@@ -95,14 +92,13 @@ def _gather(paths: Sequence[Path], other_endings: Sequence[str]) -> tuple[list[U
         try:
             corpus = read_corpus(path)
         except (InputError, OSError) as error:
-            problems.append(describe(error))
+            left_out(describe(error))
             continue
         utterances += corpus.utterances
-        problems += [f"error: {line}" for line in corpus.skipped]
+        for line in corpus.skipped:
+            left_out(line)
         for note in corpus.notes:
             warn(note)
-    for problem in problems:
-        say(problem)
 
     named: dict[str, Utterance] = {}
     for utterance in utterances:
@@ -114,7 +110,7 @@ def _gather(paths: Sequence[Path], other_endings: Sequence[str]) -> tuple[list[U
         if copies > 1:
             warn(f"{utterance.path}: another input is also called {stem}; this one's output is {name}")
         named[name.casefold()] = replace(utterance, name=name)
-    return list(named.values()), len(problems)
+    return list(named.values())
 
 
 def stream(utterance: Utterance) -> tuple[Iterator[np.ndarray], int]:

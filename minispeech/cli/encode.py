@@ -63,7 +63,8 @@ def run(args: argparse.Namespace) -> None:
             if lines:
                 with replacing(path) as temporary:
                     temporary.write_text("".join(lines), "utf-8", errors="backslashreplace")
-    say(f"the units are in {args.out}")
+    if lists[units]:
+        say(f"the units are in {args.out}")
 
 
 def evaluate(args: argparse.Namespace) -> dict[str, Any]:

@@ -202,13 +202,10 @@ class CPCLoss(nn.Module):
         self.spare = spare
         self.predictors = nn.ModuleList(nn.Linear(c_dim, z_dim) for _ in range(n_steps))  # W_k in [CPC] eq. 3
 
-    def forward(
-        self, z: Tensor, c: Tensor, n_speakers: int = 1, negatives: tuple[Tensor, Tensor] | None = None
-    ) -> tuple[Tensor, Tensor]:
+    def forward(self, z: Tensor, c: Tensor, n_speakers: int = 1) -> tuple[Tensor, Tensor]:
         """z (B, T, D) and c (B, T, c_dim) -> the loss, and the accuracy of each step (K,); a tie is wrong.
 
-        The batch holds `n_speakers` equal groups of crops, one after another. `negatives` gives the draw, in place
-        of a random one: indices of a crop of the same speaker and of a frame, each (B, P, K, N).
+        The batch holds `n_speakers` equal groups of crops, one after another.
         """
         batch_size, n_frames, z_dim = z.shape
         n_steps = len(self.predictors)
@@ -232,7 +229,7 @@ class CPCLoss(nn.Module):
         target = own_crop.view(-1, 1, 1, 1) * n_frames + future  # (B, P, K, 1)
 
         if self.n_negatives:  # keep the target's score, then those of the negatives
-            crop, frame = negatives or self.draw_negatives(future, batch_size, n_crops, n_frames)
+            crop, frame = self.draw_negatives(future, batch_size, n_crops, n_frames)
             scores = scores.gather(3, torch.cat([target, crop * n_frames + frame], dim=3))
             target = torch.zeros_like(target)
         elif self.spare:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
-from ...errors import InputError, warn
+from ...errors import InputError, left_out, warn
 
 SPLIT_WORDS = {
     "train": "train",
@@ -118,14 +118,16 @@ def tidy(text: str) -> str:
 
 def each_usable(corpus: Corpus, read: Callable[[Utterance], Result]) -> Iterator[tuple[Utterance, Result]]:
     """Each utterance of the test part, with what `read` gives for it. One that raises an InputError is skipped."""
-    for line in corpus.notes + corpus.skipped:
+    for line in corpus.notes:
         warn(line)
+    for line in corpus.skipped:
+        left_out(line)
     any_usable = False
     for utterance in corpus.test_part():
         try:
             result = read(utterance)
         except InputError as error:
-            warn(f"skipped {error}")
+            left_out(f"skipped {error}")
             continue
         any_usable = True
         yield utterance, result
