@@ -27,11 +27,13 @@ def load(path: str | Path, task: str | None = None) -> dict[str, Any]:
         path = WEIGHTS / SHIPPED[task]
     state = checkpoint.read(path)
     empty = {"format": checkpoint.FORMAT, "step": 0}
-    with checkpoint.opening(path):
-        if "encoder" in state:
+    if "encoder" in state:
+        with checkpoint.opening(path):
             state = empty | _from_vq_cpc(state)
-        elif "embed.weight" in state:
-            state = empty | _from_deep_clustering(state, Path(path).with_name("cmvn.dict"))
+    elif "embed.weight" in state:
+        with checkpoint.opening(path):
+            state = empty | _from_deep_clustering(state)
+        state["model"] |= _read_cmvn(Path(path).with_name("cmvn.dict"), state["config"]["model"]["n_bins"])
     return checkpoint.current(state, path, task)
 
 
@@ -49,7 +51,7 @@ def _from_vq_cpc(state: dict[str, Any]) -> dict[str, Any]:
     return dict(task="cpc", config={"model": model, **features}, flags=features, model=weights)
 
 
-def _from_deep_clustering(weights: dict[str, Any], statistics: Path) -> dict[str, Any]:
+def _from_deep_clustering(weights: dict[str, Any]) -> dict[str, Any]:
     gate_rows, hidden = weights["rnn.weight_hh_l0"].shape
     _, n_bins = weights["rnn.weight_ih_l0"].shape
     model = dict(
@@ -64,7 +66,7 @@ def _from_deep_clustering(weights: dict[str, Any], statistics: Path) -> dict[str
     features = dict(rate=8000, n_fft=n_fft, hop=n_fft // 4, normalise=False)
     model |= {"denoise": False, "find_solos": False}
     config = dict(model=model, features=features, n_speakers=2, loss="classic", silence_db=40.0, passes=1)
-    return dict(task="dcnet", config=config, flags={"rate": 8000}, model=weights | _read_cmvn(statistics, n_bins))
+    return dict(task="dcnet", config=config, flags={"rate": 8000}, model=weights)
 
 
 class _Inert:

@@ -60,7 +60,8 @@ def upstream_vectors(shared, name, model):
 
 def test_the_loss_gives_upstreams_on_its_draw(shared, monkeypatch):
     v = upstream_vectors(shared, "cpc_loss", criterion := cpc.CPCLoss(8, 12, n_steps=3, n_negatives=4))
-    draw = tuple(v[name].permute(1, 3, 0, 2) for name in ("negative_crop", "negative_frame"))
+    crop, frame = (v[name].permute(1, 3, 0, 2) for name in ("negative_crop", "negative_frame"))
+    draw = crop % (len(crop) // 2), frame  # upstream numbers the crops through the batch, and we within a speaker
     monkeypatch.setattr(criterion, "draw_negatives", lambda *_: draw)
     close(criterion(v["z"], v["c"], 2), (v["loss"], v["accuracy"]), atol=1e-4, rtol=0, check_dtype=False)
 
