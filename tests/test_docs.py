@@ -6,6 +6,7 @@ import shlex
 import shutil
 import sys
 
+import numpy as np
 import pytest
 from conftest import ROOT
 
@@ -13,42 +14,46 @@ from minispeech import audio
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "minispeech/weights/README.md"]
 PAGES += sorted(ROOT.glob("docs/*.md"))
-FIRST_RELEASE = ROOT / "tests/checkpoints/format-1"
+RELEASES = {  # each one's checkpoints, by the run folders that its programs name
+    ROOT / "tests/checkpoints/format-1": dict(cpc="cpc", dcnet="dcnet", tts="diffspeech", kws="kws"),
+    ROOT / "tests/checkpoints/version-0.2.0": dict(dcnet="dcnet", tts="diffspeech", kws="kws", vc="vc"),
+}
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+def blocks(text, language):
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
-@pytest.mark.parametrize(
-    "page, task, model",
-    [
-        ("units", "cpc", "cpc"),
-        ("separation", "dcnet", "dcnet"),
-        ("tts", "tts", "diffspeech"),
-        ("kws", "kws", "kws"),
-        ("vocoder", "vocoder", "vocoder"),
-        ("conversion", "vc", "vc"),
-        ("extending", "cpc", "cpc"),
-    ],
-)
-def test_a_pages_python_example_runs(page, task, model, trained, speech, tmp_path, monkeypatch):
-    shutil.copytree(trained(model).parent, tmp_path / "runs" / task)
-    audio.write(tmp_path / "speech.wav", speech, 16000)
+def run_python(page, checkpoints, speech, folder, capsys):
+    """Each of the page's programs must run, and give something: a line, a file, or arrays."""
+    for task, path in checkpoints.items():
+        (folder / "runs" / task).mkdir(parents=True)
+        shutil.copy(path, folder / "runs" / task / "best.pt")
+    audio.write(folder / "speech.wav", speech, 16000)
+    for program in blocks(page.read_text("utf-8"), "python"):
+        capsys.readouterr()
+        files, names = set(folder.rglob("*")), {}
+        exec(program, names)
+        arrays = [value for value in names.values() if isinstance(value, np.ndarray)]
+        assert capsys.readouterr().out or set(folder.rglob("*")) > files or arrays, program
+        assert all(np.isfinite(array).all() and array.any() for array in arrays), program
+    for path in folder.glob("*.wav"):
+        assert audio.read(path)[0].any(), path
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if "```python" in page.read_text("utf-8")], ids=str)
+def test_a_pages_programs_run(page, trained, speech, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    (example,) = blocks(ROOT / f"docs/{page}.md", "python")
-    exec(example, {})
+    models = {task: task for task in ("cpc", "dcnet", "kws", "vocoder", "vc")} | {"tts": "diffspeech"}
+    used = {task: trained(model) for task, model in models.items() if f'"runs/{task}/' in page.read_text("utf-8")}
+    run_python(page, used, speech, tmp_path, capsys)
 
 
-def test_the_first_releases_examples_run_on_its_checkpoints(speech, tmp_path, monkeypatch):
-    for task, model in dict(cpc="cpc", dcnet="dcnet", tts="diffspeech", kws="kws").items():
-        (tmp_path / "runs" / task).mkdir(parents=True)
-        shutil.copy(FIRST_RELEASE / f"{model}.pt", tmp_path / "runs" / task / "best.pt")
-    audio.write(tmp_path / "speech.wav", speech, 16000)
+@pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+def test_a_releases_programs_run_on_its_checkpoints(release, speech, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    for example in blocks(FIRST_RELEASE / "documented.md", "python"):
-        exec(example, {})
-    assert (tmp_path / "said.wav").exists() and (tmp_path / "runs/mine/best.pt").exists()
+    checkpoints = {task: release / f"{model}.pt" for task, model in RELEASES[release].items()}
+    run_python(release / "documented.md", checkpoints, speech, tmp_path, capsys)
 
 
 def test_links_lead_somewhere():
@@ -60,20 +65,22 @@ def test_links_lead_somewhere():
                 assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
 
 
-def commands(page):
-    """The page's shell lines that run this project, as (module, arguments). Launchers and pipes are cut off."""
-    for block in blocks(page, "sh"):
+def commands(text):
+    """The shell lines that run this project, as (module, arguments). Launchers and pipes are cut off."""
+    for block in blocks(text, "sh"):
         for line in block.replace("\\\n", " ").splitlines():
-            if found := re.search(r"(?:^|[| ] ?)(minispeech|train_\w+)(?:\.py)?( .*|$)", line):
+            if found := re.search(r"(?:^|[| ] ?)(minispeech|train_\w+)(?:\.py)?( [^|#]*|$)", line):
                 yield found[1].replace("minispeech", "minispeech.__main__"), shlex.split(found[2])
 
 
-@pytest.mark.parametrize(
-    "page",
-    [page for page in [*PAGES, FIRST_RELEASE / "documented.md"] if any(commands(page))],
-    ids=lambda page: f"{page.parent.name}/{page.stem}",
-)
-def test_a_pages_commands_run(page, corpus, speech, tmp_path, monkeypatch, capsys):
+TEXTS = {f"{page.parent.name}/{page.stem}": page.read_text("utf-8") for page in PAGES}
+for release in RELEASES:
+    for section in (release / "documented.md").read_text("utf-8").split("\n## "):
+        TEXTS[f"{release.name}/{section.split()[0]}"] = section
+
+
+@pytest.mark.parametrize("page", [page for page, text in TEXTS.items() if any(commands(text))])
+def test_a_pages_commands_run(page, corpus, speech, tmp_path, monkeypatch, capfdbinary):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(bytes(32000))))
     for name in ("CORPUS/NAME", "TEST_CORPUS/NAME", "LJSpeech-1.1", "LibriSpeech/train-clean-100/a", "recordings"):
@@ -88,10 +95,10 @@ def test_a_pages_commands_run(page, corpus, speech, tmp_path, monkeypatch, capsy
         audio.write(f"{name}.wav", speech, 16000)
     items = [f"{v}/wavs/000 {t} {t + 0.1} {p} l r {v}" for v in ("NAME", "b") for p, t in (("a", 0.1), ("b", 0.5))]
     (tmp_path / "test.item").write_text("\n".join(items))
-    for module, arguments in commands(page):
+    for module, arguments in commands(TEXTS[page]):
         training = module.startswith("train_")
         importlib.import_module(module).main(arguments + ["--steps", "1", "--workers", "0"] * training)
-        assert ("use it: " in capsys.readouterr().err) == training
+        assert (b"use it: " in capfdbinary.readouterr().err) == training
 
 
 def test_the_benchmarks_take_the_flags_that_the_docs_give_them(monkeypatch):
