@@ -13,6 +13,7 @@ import mmap
 import os
 import re
 import struct
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -393,8 +394,8 @@ def read_pipe(pipe: io.BufferedIOBase, rate: int, channels: int) -> tuple[Iterat
         raise InputError("standard input: not plain WAV; give the file's path, or pipe WAV or 16-bit samples")
     frame_bytes = channels * SAMPLE_BYTES[subtype]
 
-    def decoded(held: bytes, left: float) -> Iterator[np.ndarray]:
-        while left and (more := pipe.read1(min(left, PEEK_BYTES))):
+    def decoded(held: bytes, left: int) -> Iterator[np.ndarray]:
+        while more := pipe.read1(min(left, PEEK_BYTES)):
             left -= len(more)
             held += more
             raw = io.BytesIO(held)
@@ -403,7 +404,7 @@ def read_pipe(pipe: io.BufferedIOBase, rate: int, channels: int) -> tuple[Iterat
             yield as_wave(block, rate, "standard input")
         _check_rest(pipe.read(PEEK_BYTES), "standard input")
 
-    return decoded(start, size if 0 < size < UNKNOWN_SIZE else math.inf), rate
+    return decoded(start, size if 0 < size < UNKNOWN_SIZE else sys.maxsize), rate
 
 
 # Writing

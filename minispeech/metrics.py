@@ -83,7 +83,7 @@ def abx_error(tokens: Sequence[Token], across: bool = True, draws: int = 3, max_
     cell gives `draws` seeded triples, and each phone contrast counts in proportion to its triples, up to 15.
     """
     triples = _draw_triples(tokens, across, draws, max_triples)
-    by_length = iter(sorted(triples, key=lambda triple: max(map(len, triple))))  # little padding in each block
+    by_length = iter(sorted(triples, key=lambda triple: max(map(len, triple[1:]))))  # little padding in each block
     errors = defaultdict(list)
     while block := list(itertools.islice(by_length, TRIPLES_PER_BLOCK)):
         angles = [np.arccos(np.inner(token, x).clip(-1, 1)) for _, *a_and_b, x in block for token in a_and_b]
