@@ -1,29 +1,19 @@
 """Kill each script at random moments, and check that it ends as an unbroken run does: python -m benchmarks.kills"""
 
 import argparse
-import json
 import random
 import re
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
 import torch
 
-from minispeech.data import demo
+from benchmarks import runs
+from benchmarks.runs import MODELS
 
-SCRIPTS = {
-    "cpc": "train_cpc.py --batch-speakers 4 --set channels=32",
-    "dcnet": "train_dcnet.py --batch-size 4 --seconds 0.5 --set hidden=8 pitches=8",
-    "tacotron": "train_tts.py --batch-frames 200 --set embedding_width=8 encoder_width=8 decoder_width=8",
-    "diffspeech": "train_tts.py --model diffspeech --batch-frames 200 --set width=8 hidden_width=8 denoiser_width=8",
-    "kws": "train_kws.py --keywords minami --workers 0 --batch-size 2 --epoch-batches 17 --valid-batches 1 --set "
-    "width=16",
-    "vocoder": "train_vocoder.py --batch-size 2 --crop-frames 12 --set width=8 pitch_width=8",
-    "vc": "train_vc.py --units tests/checkpoints/format-1/cpc.pt --batch-size 2 --crop-frames 32 --set width=8",
-}
+SHARED_FLAGS = "--data {data} --workers 0 --save-every 2 --validate-every 25 --log-every 1"
 
 
 def kill_after(command: list[str], step: int) -> None:
@@ -60,16 +50,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=20, help="for each script (default: 20)")
     parser.add_argument("--steps", type=int, default=120, help="in each run (default: 120)")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS, help="(default: all)")
     args = parser.parse_args()
     results = []
-    with tempfile.TemporaryDirectory() as scratch:
-        data = demo.write(Path(scratch, "data"), phrases=4, keywords=2)
-        shared = ["--data", str(data), "--cache", f"{scratch}/cache", "--steps", str(args.steps)]
-        shared += ["--save-every", "2", "--validate-every", "25", "--log-every", "1"]
-        for name, script in SCRIPTS.items():
-            command = [sys.executable, *script.split(), *shared]
-            results.append(trial(command, Path(scratch, name), args.kills, args.steps))
-            print(json.dumps({"model": name} | results[-1]), flush=True)
+    with runs.scratch(phrases=4, keywords=2) as places:
+        for name in args.models:
+            script, small_batches, _ = MODELS[name]
+            command = runs.words(f"-m {script} {small_batches} {SHARED_FLAGS} --steps {args.steps}", places)
+            results.append(trial([sys.executable, *command], places["root"] / name, args.kills, args.steps))
+            runs.report(model=name, **results[-1])
     sys.exit(not all(result["identical"] for result in results))
 
 

@@ -1,27 +1,27 @@
 """Long recordings: python -m benchmarks.long CORPUS CHECKPOINT... (Linux only)
 
-For each checkpoint, its command's peak memory and time on 3 and 30 minutes. For separation, also two minutes of each
-pair of the corpus's first four speakers: talking at once, against the same audio separated piece by piece; and in a
-conversation of turns with some overlap.
+For each checkpoint, the peak memory and CPU time of its command on 3 and 30 minutes. For separation, also two minutes
+of each pair of the corpus's first four speakers: talking at once, against the same audio separated piece by piece; and
+in a conversation of turns with some overlap.
 """
 
 import argparse
 import itertools
-import json
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 
+from benchmarks.runs import report
 from minispeech import audio, checkpoint
+from minispeech.convert import Converter
 from minispeech.data.corpus import read_corpus
 from minispeech.metrics import si_sdr, si_sdr_improvement
 from minispeech.separate import Separator
 
-COMMANDS = dict(cpc="encode", dcnet="separate", kws="spot")
+COMMANDS = dict(cpc="encode", dcnet="separate", kws="spot", vocoder="vocode", vc="convert")
 COST_RATE = 16000
 N_VOICES = 4
 VOICE_S = 120
@@ -36,7 +36,8 @@ MONOLOGUE_S = 30
 PEAK_OF_CHILD = """
 import resource, subprocess, sys
 subprocess.run(sys.argv[1:], check=True)
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss)
 """
 
 
@@ -52,17 +53,18 @@ def voices(corpus: Path, rate: int) -> list[np.ndarray]:
 
 
 def cost(name: str, model: Path, wave: np.ndarray) -> dict[str, float]:
-    """The time and peak memory of the command `name` on a wave."""
+    """The CPU time and peak memory of the command `name` on a wave."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "long.wav")
         audio.write(path, wave, COST_RATE)
         command = [sys.executable, "-m", "minispeech", name, str(model), str(path)]
         if name != "spot":
             command += ["--out", folder]
-        started = time.monotonic()
+        if name == "convert":
+            command += ["--speaker", Converter(model).speakers[0]]
         printed = subprocess.check_output([sys.executable, "-c", PEAK_OF_CHILD, *command], stderr=subprocess.DEVNULL)
-        seconds = time.monotonic() - started
-    return dict(seconds=round(seconds, 1), peak_mb=int(printed.split()[-1]) // 1024)
+    *_, cpu_seconds, peak_kb = printed.split()
+    return dict(cpu_seconds=float(cpu_seconds), peak_mb=int(peak_kb) // 1024)
 
 
 def is_swapped(outputs: np.ndarray, sources: np.ndarray) -> bool:
@@ -147,20 +149,20 @@ def conversation(separator: Separator, speech: np.ndarray) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("corpus", type=Path, help="single speakers that the models have not heard")
-    parser.add_argument("checkpoints", type=Path, nargs="+", help="of units, separation or keywords")
+    parser.add_argument("checkpoints", type=Path, nargs="+", help="of any task but text to speech")
     args = parser.parse_args()
     mixture = np.sum(voices(args.corpus, COST_RATE)[:2], 0)
     for path in args.checkpoints:
         name = COMMANDS[checkpoint.load(path)["task"]]
         for minutes in (3, 30):
             wave = np.resize(mixture, minutes * 60 * COST_RATE)
-            print(json.dumps(dict(command=name, minutes=minutes) | cost(name, path, wave)), flush=True)
+            report(command=name, minutes=minutes, **cost(name, path, wave))
         if name != "separate":
             continue
         separator = Separator(path)
         for pair in itertools.combinations(voices(args.corpus, separator.rate), 2):
             scores = long_mixture(separator, np.stack(pair)) | conversation(separator, np.stack(pair))
-            print(json.dumps({key: round(float(value), 3) for key, value in scores.items()}), flush=True)
+            report(**{key: float(value) for key, value in scores.items()})
 
 
 if __name__ == "__main__":

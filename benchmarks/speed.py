@@ -6,13 +6,12 @@ pip install librosa pocketsphinx openwakeword==0.4.0 (the last release that carr
 
 import argparse
 import contextlib
-import functools
 import importlib
 import io
-import json
-import subprocess
+import statistics
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -20,9 +19,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks import steps
-from benchmarks.steps import seconds
-from minispeech import arguments, audio, machine
+from benchmarks import runs
+from benchmarks.runs import MODELS, Places
+from minispeech import audio, flags
 from minispeech.convert import Converter
 from minispeech.data import cache, demo
 from minispeech.data.corpus import read_corpus
@@ -32,6 +31,8 @@ from minispeech.separate import Separator
 from minispeech.spot import Detector
 from minispeech.vocode import Vocoder
 
+BUDGET = "--steps 20 --minutes 0.2"  # of each run
+TIMED_S = 2.0
 CHUNK_SAMPLES = 1280  # 80 ms, which openWakeWord takes at a time
 Measure = tuple[str, dict[str, float]]  # what was measured, and its figures
 
@@ -43,16 +44,26 @@ def peer(module: str) -> Any:
         print(f"{module} is not installed, so it is not compared", file=sys.stderr)
 
 
-@functools.cache
-def trained(task: str, folder: Path) -> Path:
-    """A brief run of the small preset on the demo corpus."""
-    command = [sys.executable, "-m", f"train_{task}", "--minutes", "0.2", "--cache", str(folder)]
-    subprocess.run([*command, "--out", str(folder / task)], check=True, capture_output=True)
-    return folder / task / "best.pt"
+def seconds(work: Callable[[], object]) -> float:
+    """The median of as many calls as fit TIMED_S, at least two, after one that warms up."""
+    work()
+    times: list[float] = []
+    while len(times) < 2 or sum(times) < TIMED_S:
+        started = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - started)
+    return statistics.median(times)
 
 
-def demo_speech(folder: Path, length_s: int) -> np.ndarray:
-    waves = [audio.read(u.path)[0] for u in read_corpus(demo.write(folder / "demo")).utterances[5::5]]
+def trained(name: str, places: Places) -> Path:
+    """A brief run of the small preset."""
+    out = places["root"] / name
+    runs.train(f"{MODELS[name].script} {BUDGET}", out, places)
+    return out / "best.pt"
+
+
+def demo_speech(places: Places, length_s: int) -> np.ndarray:
+    waves = [audio.read(path)[0] for path in sorted(places["data"].rglob("*.wav"))[5::5]]
     return np.resize(np.concatenate(waves), length_s * demo.RATE)
 
 
@@ -66,19 +77,23 @@ def one_core() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def training(device: str, folder: Path) -> Iterator[Measure]:
+def training(device: str, places: Places) -> Iterator[Measure]:
     """The forward pass, the backward pass and the update, on batches that are ready."""
-    for name, build in steps.CASES.items():
-        step_s = {preset: seconds(steps.training_step(*build(preset, device)), device) for preset in ("small", "paper")}
-        yield f"{name}, steps a second", {preset: 1 / value for preset, value in step_s.items()}
+    for name, model in MODELS.items():
+        figures = {}
+        for preset in ("small", "paper"):
+            command = f"{model.script} {BUDGET} --preset {preset} --device {device}"
+            log = runs.train(command, places["root"] / f"{name}-{preset}", places)
+            figures[preset] = runs.steps_per_second(log[len(log) // 2 :])
+        yield f"{name}, steps a second", figures
 
 
-def features(device: str, folder: Path) -> Iterator[Measure]:
+def features(device: str, places: Places) -> Iterator[Measure]:
     """Decoding, resampling and mels for a whole corpus."""
     librosa = peer("librosa")
     if not librosa:
         return
-    corpus = read_corpus(demo.write(folder / "demo"))
+    corpus = read_corpus(places["data"])
     mel = MELS["hifigan"]  # so that the demo's 16 kHz must be resampled
 
     def ours() -> None:
@@ -94,24 +109,24 @@ def features(device: str, folder: Path) -> Iterator[Measure]:
     yield "features of the demo corpus, seconds", dict(ours=seconds(ours), librosa=seconds(theirs))
 
 
-def inference(device: str, folder: Path) -> Iterator[Measure]:
+def inference(device: str, places: Places) -> Iterator[Measure]:
     length_s = 60
-    wave = demo_speech(folder, length_s)
-    encoder = UnitEncoder(trained("cpc", folder), device)
-    separator = Separator(trained("dcnet", folder), device)
+    wave = demo_speech(places, length_s)
+    encoder = UnitEncoder(trained("cpc", places), device)
+    separator = Separator(trained("dcnet", places), device)
     encode_s = seconds(lambda: encoder(wave, demo.RATE))
     separate_s = seconds(lambda: separator(wave, demo.RATE))
     yield "times real time", dict(encode=length_s / encode_s, separate=length_s / separate_s)
 
 
-def vocoding(device: str, folder: Path) -> Iterator[Measure]:
+def vocoding(device: str, places: Places) -> Iterator[Measure]:
     """On one core of the CPU, whatever the device. Faint noise gives the demo's mel a recording's grain."""
     length_s = 20
-    wave = demo_speech(folder, length_s)
+    wave = demo_speech(places, length_s)
     mel = log_mel(wave + np.random.default_rng(0).normal(0, 0.01, len(wave)).astype(np.float32), MELS["16k"])
     smooth = torch.nn.functional.avg_pool1d(mel.T, 3, stride=1, padding=1, count_include_pad=False).T
     vocoder = Vocoder()
-    converter = Converter(trained("vc", folder))
+    converter = Converter(trained("vc", places))
     with one_core():
         taken_s = dict(
             vocode=seconds(lambda: vocoder.from_mel(mel)),
@@ -122,10 +137,10 @@ def vocoding(device: str, folder: Path) -> Iterator[Measure]:
     yield "times real time on one core", {name: length_s / value for name, value in taken_s.items()}
 
 
-def spotting(device: str, folder: Path) -> Iterator[Measure]:
+def spotting(device: str, places: Places) -> Iterator[Measure]:
     """On one core of the CPU, whatever the device."""
-    chunks = (32767 * demo_speech(folder, 16)).astype(np.int16).reshape(-1, CHUNK_SAMPLES)
-    listeners: dict[str, Callable[[np.ndarray], object]] = dict(ours=Detector(trained("kws", folder)).push)
+    chunks = (32767 * demo_speech(places, 16)).astype(np.int16).reshape(-1, CHUNK_SAMPLES)
+    listeners: dict[str, Callable[[np.ndarray], object]] = dict(ours=Detector(trained("kws", places)).push)
     wake = peer("openwakeword")
     if wake:
         listeners["openwakeword"] = wake.Model([wake.models["alexa"]["model_path"]]).predict
@@ -146,15 +161,13 @@ def spotting(device: str, folder: Path) -> Iterator[Measure]:
 def main() -> None:
     groups = {group.__name__: group for group in (training, features, inference, vocoding, spotting)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--device", type=arguments.device, default="cpu", help="cpu, cuda or mps (default: cpu)")
+    parser.add_argument("--device", type=flags.device, default="cpu", help="cpu, cuda or mps (default: cpu)")
     parser.add_argument("--only", nargs="+", choices=groups, default=groups, help="groups to measure (default: all)")
     args = parser.parse_args()
-    machine.keep_freed_memory()
-    with tempfile.TemporaryDirectory() as folder:
+    with runs.scratch(phrases=40, keywords=10) as places:
         for group in args.only:
-            for name, figures in groups[group](args.device, Path(folder)):
-                rounded = {key: float(f"{value:.3g}") for key, value in figures.items()}
-                print(json.dumps(dict(measure=name, **rounded)), flush=True)
+            for name, figures in groups[group](args.device, places):
+                runs.report(measure=name, **figures)
 
 
 if __name__ == "__main__":
