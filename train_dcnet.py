@@ -87,8 +87,7 @@ def prepare(args: argparse.Namespace, run: Run, spectra: Spectra) -> tuple[Mixtu
         train, valid = split(clips, n_speakers)
     train_noise = valid_noise = None
     if args.noise:
-        noise = load_sounds(read_corpora(args.noise), args.rate, args.cache)
-        train_noise, valid_noise = split_noise(noise)
+        train_noise, valid_noise = split_noise(load_sounds(read_corpora(args.noise), args.rate, args.cache))
 
     train_set = Mixtures(
         train,
@@ -155,13 +154,14 @@ def main(argv: list[str] | None = None) -> None:
 
     # Model: with a head for noise if the mixtures hold any, and one for solos if they have turns. Weights that we go
     # on from keep the heads that they have, and a resumed run gains none.
-    heads = {"denoise": train_set.is_noisy(), "find_solos": args.turns > 0}
+    mean, std, is_noisy = train_set.survey()
+    heads = {"denoise": is_noisy, "find_solos": args.turns > 0}
     if run.start:
-        heads = {name: run.inherited["model"][name] or (heads[name] and not run.resuming) for name in heads}
+        heads = {name: run.inherited["model"][name] or (new and not run.resuming) for name, new in heads.items()}
     widths = spectra.band_widths
     model_config = run.model_config(DCNet, PRESETS, n_bins=len(widths), band_widths=widths, rate=args.rate, **heads)
     model = DCNet(**model_config)
-    model.mean, model.std = train_set.statistics()
+    model.mean, model.std = mean, std
 
     # Trainer: it resumes or loads --init here. The config goes into each checkpoint, and may not change in a run.
     config = {

@@ -4,7 +4,6 @@ Axes: K speakers, T frames, F bands, D embedding width.
 """
 
 import itertools
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -95,14 +94,11 @@ class WindowSeparator:
     def picture(self, path: str | Path, wave: np.ndarray) -> None:
         """Draw the spectrogram of (samples,), its masks, and the embeddings' principal components as colours."""
         _, masks, energy, embeddings, _ = self(wave)
-        bels = np.log10(energy / energy.max())
-        shade = np.interp(bels, (-6, 0), (0, 1))  # 60 dB from black to white
-        centred = embeddings - embeddings.mean(0)
-        components = np.linalg.svd(centred, full_matrices=False)[0].T
-        rgb = components.take([0, 1, 2], 0, mode="wrap") / components.std()
-        colours = np.interp(rgb, (-2, 2), (0, 1)).reshape(3, len(shade), -1)  # (RGB, T, F)
-        colours = shade * colours.repeat(self.spectra.band_widths, 2)
-        save_picture(Path(path), *map(torch.tensor, [shade, *(masks * shade), np.dstack(colours)]))
+        shade = np.interp(np.log10(energy / energy.max()), (-6, 0), (0, 1))  # 60 dB from black to white
+        components, _, _ = np.linalg.svd(embeddings - embeddings.mean(0), full_matrices=False)
+        rgb = components.take([0, 1, 2], 1, mode="wrap").reshape(len(shade), -1, 3)  # (T, F, RGB)
+        colours = 0.5 + rgb.repeat(self.spectra.band_widths, 1) / rgb.std() / 4
+        save_picture(path, *map(torch.tensor, [shade, *(masks * shade), colours.clip(0, 1) * shade[..., None]]))
 
 
 def matching_order(known: np.ndarray, outputs: np.ndarray) -> list[int]:
@@ -264,7 +260,7 @@ class Separator:
         track = Tracker(self.window, self.speakers, self.passes)
         hop = rate / track.frames_per_s  # in the input's samples
         step = round(track.step * hop)
-        top = math.ceil(self.window.spectra.n_fft / 2 * min(rate / self.rate, 1))  # the bins that the input fills
+        top = self.window.spectra.n_fft * min(rate, self.rate) // self.rate // 2  # the bins that the input fills
         top_band = slice(int(TOP_BAND * top), top)
         overlap = np.zeros((0, self.speakers))
 
@@ -290,8 +286,8 @@ class Separator:
 
     def picture(self, path: str | Path, wave: np.ndarray, rate: int) -> None:
         """Draw the first window: spectrogram, masks, and the embeddings' principal components as colours."""
-        window = audio.mono(audio.as_wave(wave, rate))[: int(WINDOW_S * rate)]
-        self.window.picture(path, audio.resample(window, rate, self.rate))
+        start = wave[: int(WINDOW_S * rate)]
+        self.window.picture(path, audio.mono(audio.resample(start, rate, self.rate)))
 
 
 def evaluate(

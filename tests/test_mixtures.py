@@ -130,6 +130,6 @@ def test_ready_mixtures_come_once_an_epoch_padded_and_with_their_noise(tmp_path,
     assert sorted(waves.shape[1] for batch in batches for waves in batch.waves) == [3000, 3500, 4000, 4500, 5000]
     for sources, length in zip(batches[0].sources, batches[0].lengths, strict=True):
         assert sources[:, :length].all() and not sources[:, length:].any()
-    assert ready.is_noisy() == bool(hiss)
+    assert ready.survey()[2] == bool(hiss)
     with pytest.raises(InputError, match="a mixture of 2 speakers, but the model is for 3"):
         Mixtures(ready.clips, SMALL, 3, 3, 9.0)

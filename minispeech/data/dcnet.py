@@ -28,10 +28,6 @@ MIN_CLIP_S = 0.25
 HEADROOM = 1.25  # single speakers are cached at this multiple of the rate, so that slowed speech still fills the band
 LEVELS_DB = (-28.5, -23.5)  # of each speaker
 QUIET_RMS = 0.05  # of its recording's level: a crop that is quieter still is a pause, and is not raised to full level
-LONE_SHARE = 0.4  # of the mixtures in turns: the first speaker never hands over
-HANDOVERS = (0.25, 0.75)  # where in a crop a turn ends
-MAX_OVERLAP = 0.15  # of a crop, on each side of a handover
-FADE = 0.01  # of a crop
 RT60_S = (0.15, 0.6)
 PLACES_M = ((0.5, 0.2), (2.5, 0.7))  # a speaker's distance from the microphone and height above it: least and most
 VALID_SHARE = 0.05
@@ -112,19 +108,19 @@ class Spectra:
 
 def load(corpus: Corpus, rate: int, folder: str | Path | None = None) -> Clips:
     """Cache a corpus in `folder`: single speakers, or ready mixtures with their sources in further columns."""
-    counts = {len(u.sources) for u in corpus.utterances}
-    if len(counts) > 1:
-        raise InputError(f"{corpus.root}: holds recordings with {counts} sources; give a folder of one kind")
-    if counts == {0}:
+    count, *others = {len(u.sources) for u in corpus.utterances}
+    if others:
+        raise InputError(f"{corpus.root}: holds recordings with {count} sources and with {others}; give one kind")
+    if not count:
         return load_sounds(corpus, round(rate * HEADROOM), folder)
 
     def compute(utterance: Utterance) -> np.ndarray:
         paths = utterance.path, *utterance.sources
         waves = [read_sound(replace(utterance, path=path), rate, MIN_CLIP_S) for path in paths]
-        lengths = list(map(len, waves))
-        if np.ptp(lengths) > rate // 100:
+        shortest, *_, longest = sorted(map(len, waves))
+        if longest - shortest > rate // 100:
             raise InputError(f"{utterance.path}: its sources differ from it in length")
-        columns = np.stack([wave[: min(lengths)] for wave in waves], 1)
+        columns = np.stack([wave[:shortest] for wave in waves], 1)
         return columns / np.abs(columns).max(initial=1)
 
     return cached(corpus, compute, {"task": "ready mixtures", "rate": rate}, rate, folder)
@@ -158,12 +154,12 @@ def split(clips: Clips, n_speakers: int) -> tuple[Clips, Clips]:
     if clips.utterances[0].sources:
         return hold_out(clips, VALID_SHARE, at_most=500)
     groups = speakers(clips, n_speakers)
-    held = {index for indices in groups for index in indices[1::25]}  # 4% of each speaker's recordings
-    valid = clips.select(sorted(held))
+    valid = clips.select(index for indices in groups for index in indices[1::25])  # 4% of each speaker's recordings
     has_splits = any(u.split for u in clips.utterances)
     if has_splits or len(groups) >= MANY_SPEAKERS or len(valid.groups(lambda u: u.speaker)) < n_speakers:
         return hold_out(clips, VALID_SHARE, lambda u: u.speaker, at_least=n_speakers)
-    return clips.select(index for index in range(len(clips)) if index not in held), valid
+    held = set(valid.utterances)
+    return clips.where(lambda u: u not in held), valid
 
 
 def split_noise(noise: Clips, share: float = 0.1) -> tuple[Clips, Clips]:
@@ -246,7 +242,7 @@ class Mixtures:
             features.append(self.spectra.features(spectra[0]))
             pooled.append(self.spectra.pool(spectra).transpose(0, 1))
         padded = pad_sequence(pooled).permute(1, 2, 0, 3).contiguous()  # (B, 1 + K, T, F)
-        counts = list(map(len, features))
+        counts = [*map(len, features)]
         lengths = torch.tensor(counts) if np.ptp(counts) else None
         return MixtureBatch(pad_sequence(features, batch_first=True), padded[:, 0], padded[:, 1:], lengths, waves)
 
@@ -264,20 +260,15 @@ class Mixtures:
             items.append(torch.vstack([speech + noise, sources]))
         return items
 
-    def is_noisy(self) -> bool:
-        """Whether the mixtures hold more than their sources: added noise, or that of ready ones such as WHAM!'s."""
-        waves = torch.cat(self.waves(0, np.random.default_rng(0)), 1)
-        noise = waves[0] - waves[1:].sum(0)
-        return bool(noise.std() > 0.003 * waves.std())  # rounding lies further than 50 dB down
-
-    def statistics(self, n_mixtures: int = 128) -> tuple[Tensor, Tensor]:
-        """Each band's mean and deviation over the features of about `n_mixtures` mixtures."""
-        features = []
-        for seed in range(n_mixtures // self.batch_size + 1):
-            for waves in self.waves(0, np.random.default_rng(seed), epoch=seed):
-                features.append(self.spectra.features(self.spectra.stft(waves[0])))
-        std, mean = torch.std_mean(torch.cat(features), 0)
-        return mean, std.clamp(min=0.1)
+    def survey(self, n_mixtures: int = 128) -> tuple[Tensor, Tensor, bool]:
+        """Each band's mean and deviation, and whether the mixtures hold noise: added, or their own as in WHAM!."""
+        rng = np.random.default_rng(0)
+        epochs = range(n_mixtures // self.batch_size + 1)
+        waves = torch.hstack([item for epoch in epochs for item in self.waves(0, rng, epoch)])
+        mixture, *sources = waves
+        std, mean = torch.std_mean(self.spectra.features(self.spectra.stft(mixture)), 0)
+        noise = mixture - sum(sources)
+        return mean, std.clamp(min=0.1), bool(noise.std() > 0.003 * mixture.std())  # rounding lies over 50 dB down
 
     def _ready(self, index: int, epoch: int, rng: np.random.Generator) -> Iterator[tuple[Tensor, Tensor]]:
         """For each item, its sources (K, samples) and what else its mixture holds (samples,)."""
@@ -324,13 +315,21 @@ class Mixtures:
         return augment.at_snr(wave, speech, self.snr_range_db, rng, QUIET_RMS)
 
 
-def turn_gates(n_speakers: int, n_samples: int, rng: np.random.Generator) -> np.ndarray:
+def turn_gates(
+    n_speakers: int,
+    n_samples: int,
+    rng: np.random.Generator,
+    lone_share: float = 0.4,  # how often the first speaker never hands over
+    handover_range: tuple[float, float] = (0.25, 0.75),  # where in the crop a turn ends
+    max_overlap: float = 0.15,  # of the crop, on each side of a handover
+    fade: float = 0.01,  # of the crop
+) -> np.ndarray:
     """Gains (K, samples) from 0 to 1: the speakers follow one another, with some overlap at each handover."""
-    if rng.random() < LONE_SHARE:
+    if rng.random() < lone_share:
         return np.eye(n_speakers, 1, dtype=np.float32)
-    handovers = sorted(rng.uniform(*HANDOVERS, n_speakers - 1))
+    handovers = sorted(rng.uniform(*handover_range, n_speakers - 1))
     edges = np.vstack([-np.inf, *handovers, np.inf])  # (K + 1, 1)
     time = np.linspace(0, 1, n_samples)
     inside = np.minimum(time - edges[:-1], edges[1:] - time)  # how far into its turn each sample is
-    overlap = rng.uniform(0, MAX_OVERLAP)
-    return np.clip((inside + overlap) / FADE, 0, 1, dtype=np.float32)
+    overlap = rng.uniform(0, max_overlap)
+    return np.clip((inside + overlap) / fade, 0, 1, dtype=np.float32)

@@ -287,8 +287,7 @@ class Harmonics(nn.Module):
     """
 
     gather: Tensor
-    LOW_HZ = 62
-    HIGH_HZ = 380
+    F0_RANGE_HZ = (62, 380)
     PROBES = 16  # one at every half of a harmonic
     BANDS = 24
     CORNER_HZ = 500  # the bands are evenly spaced on a scale that is linear below this and logarithmic above
@@ -302,10 +301,10 @@ class Harmonics(nn.Module):
         stft_hz = torch.linspace(0, rate / 2, sum(band_widths))
         average = F.one_hot(torch.repeat_interleave(widths)) / widths  # (STFT bins, F); the identity without bands
         hz = stft_hz @ average  # (F,)
-        f0_hz = torch.logspace(math.log10(self.LOW_HZ), math.log10(self.HIGH_HZ), pitches)[:, None]  # (P, 1)
+        f0_hz = torch.logspace(*map(math.log10, self.F0_RANGE_HZ), pitches)[:, None]  # (P, 1)
         probes_hz = f0_hz * torch.arange(1, self.PROBES + 1) / 2  # (P, probes)
         warped = torch.log1p(hz / self.CORNER_HZ) / math.log1p(rate / 2 / self.CORNER_HZ)  # from 0 to 1
-        bands = triangles((self.BANDS - 1) * warped, self.BANDS)
+        bands = interpolation(torch.linspace(0, 1, self.BANDS), warped)  # triangles (bands, F)
         shapes = torch.cat([combs(stft_hz, f0_hz) @ average, bands])  # (P + bands, F)
 
         self.register_buffer("gather", interpolation(hz, probes_hz), persistent=False)
@@ -353,18 +352,12 @@ def convolve(convs: Iterable[nn.Module], grid: Tensor, lengths: Tensor | None) -
     return grid.permute(0, 2, 3, 1)
 
 
-def triangles(positions: Tensor, count: int) -> Tensor:
-    """(count, positions): 1 where a position is the row's number, falling to 0 at the neighbouring rows'."""
-    rows = torch.arange(count)[:, None]
-    distance = (positions - rows).abs()
-    return (1 - distance).relu()
-
-
 def interpolation(hz: Tensor, wanted_hz: Tensor) -> Tensor:
     """The matrix (F, wanted) that reads a spectrum between its bins, along straight lines."""
     passed = (wanted_hz.view(-1, 1) - hz[:-1]) / hz.diff()  # (wanted, F - 1): how much of each gap lies below
-    positions = passed.clamp(0, 1).sum(1)
-    return triangles(positions, len(hz))
+    positions = passed.clamp(0, 1).sum(1)  # in bins
+    distance = positions - torch.arange(len(hz))[:, None]
+    return torch.relu(1 - distance.abs())
 
 
 def combs(hz: Tensor, f0_hz: Tensor, height: float = 0.3, fading_harmonics: float = 12) -> Tensor:
@@ -389,20 +382,11 @@ class SpeechGain(nn.Module):
 
     def forward(self, context: Tensor, x: Tensor, squared_norms: Tensor) -> Tensor:
         """The context (B, T, width), with the features and the vectors' squared lengths (B, T, F) -> (B, T, F)."""
-        log_lengths = squared_norms.log() / 2
-        logits = log_lengths + self.from_context(context) + self.from_level * x
+        logits = squared_norms.log() / 2 + self.from_context(context) + self.from_level * x
         return torch.sigmoid(logits + self.FIRST_LOGIT)
 
 
 # Variants: other losses. They take complex spectra, zero on padding: `mixture` (B, T, F) and `sources` (B, K, T, F).
-
-RIDGE = 1e-4  # keeps VᵀV invertible when the embeddings use fewer than D directions
-WHITENED_WEIGHT = 0.1  # in `kmeans_loss`, whose mask error gives little gradient at first
-KMEANS_SHARPNESS = 20.0  # of the soft assignments inside `kmeans_loss`
-KMEANS_ITERATIONS = 4
-ERROR_FLOOR = 1e-3  # of the mixture's energy, so that a silent source cannot outweigh the rest
-SOLO_REACH = 25  # frames on each side; 0.6 s in the small preset
-SOLO_RATIO = 100  # in energy, of someone who talks alone to all the others together: 20 dB
 
 
 def power(spectrum: Tensor) -> Tensor:
@@ -436,28 +420,38 @@ def classic_loss(
     return loss + mask_error(gains[:, None], mixture, speech).mean()
 
 
-def whitened_loss(embeddings: Tensor, target_index: Tensor, weights: Tensor, n_speakers: int = -1) -> Tensor:
+def whitened_loss(
+    embeddings: Tensor, target_index: Tensor, weights: Tensor, n_speakers: int = -1, ridge: float = 1e-4
+) -> Tensor:
     """K - tr((VᵀV)⁻¹ VᵀY (YᵀY)⁻¹ YᵀV) with weighted bins: summed over speakers, what no linear map of V explains.
 
     This is the whitened k-means loss of Wang et al. 2018, with the speakers who are present in place of their D.
+    The `ridge` keeps VᵀV invertible when the embeddings use fewer than D directions.
     """
     vv, vy, yy = moments(embeddings, target_index, weights, n_speakers)
     total = yy.sum(2, keepdim=True) + 1e-12  # of the weights, so that the ridge does not depend on the level
-    ridge = RIDGE * total * torch.eye(vv.shape[1], device=vv.device)
+    vv = vv + ridge * total * torch.eye(vv.shape[1], device=vv.device)
     with torch.autocast(vv.device.type, enabled=False):
         # An inverse rather than `solve`, which Apple's GPUs lack. The `_ex` form does not wait for the device.
-        inverse, _ = torch.linalg.inv_ex(vv + ridge)
+        inverse, _ = torch.linalg.inv_ex(vv)
         regression = inverse @ vy  # (VᵀV)⁻¹ VᵀY (B, D, K)
     class_means = vy / yy.clamp(min=1e-12)  # VᵀY (YᵀY)⁻¹ (B, D, K)
     explained = (regression * class_means).sum()  # the traces
-    n_present = yy.count_nonzero()
-    return (n_present - explained) / len(vv)
+    return (yy.count_nonzero() - explained) / len(vv)
 
 
 def kmeans_loss(
-    embeddings: Tensor, mixture: Tensor, sources: Tensor, *, gains: Tensor | None = None, skip_solos: bool = False
+    embeddings: Tensor,
+    mixture: Tensor,
+    sources: Tensor,
+    *,
+    gains: Tensor | None = None,
+    skip_solos: bool = False,
+    iterations: int = 4,
+    sharpness: float = 20.0,  # of the soft assignments in the iterations
+    whitened_weight: float = 0.1,  # the masks' error gives little gradient at first
 ) -> Tensor:
-    """The error, in bels, of the masks that k-means gives, plus a tenth of `whitened_loss` to get it started.
+    """The error, in bels, of the masks that k-means gives, plus some `whitened_loss` to get it started.
 
     K-means starts from the true speakers and drifts to the clusters that the embeddings really have, so the order
     needs no search. The masks are multiplied by `gains` (B, T, F), which so learn to leave out what is in no source.
@@ -472,9 +466,9 @@ def kmeans_loss(
         # The iterations only find the members, and pass no gradient.
         points = embeddings.detach()
         members = F.one_hot(labels.flatten(1), n_speakers).mT  # (B, K, N)
-        for _ in range(KMEANS_ITERATIONS):
+        for _ in range(iterations):
             centres = F.normalize((members * w) @ points, dim=2)  # (B, K, D)
-            members = soft_assign(points, centres, KMEANS_SHARPNESS)
+            members = soft_assign(points, centres, sharpness)
         # The last update is written (D, N) @ (N, K), so that the gradient has the layout of `DCNet`'s vectors.
         centres = F.normalize(embeddings.mT @ (members * w).mT, dim=1).mT
         masks = soft_assign(embeddings, centres, MASK_SHARPNESS).view_as(sources)
@@ -484,32 +478,33 @@ def kmeans_loss(
     if skip_solos:
         n_sounding = power(sources).sum((2, 3)).count_nonzero(1)
         bels = bels.where(n_sounding > 1, 0)
-    return bels.mean() + WHITENED_WEIGHT * whitened_loss(embeddings, labels, weights, n_speakers)
+    return bels.mean() + whitened_weight * whitened_loss(embeddings, labels, weights, n_speakers)
 
 
-def mask_error(masks: Tensor, mixture: Tensor, sources: Tensor) -> Tensor:
+def mask_error(masks: Tensor, mixture: Tensor, sources: Tensor, floor_share: float = 1e-3) -> Tensor:
     """log₁₀(‖m·x - s‖² / ‖s‖²), averaged over the sources s (B, K, T, F) of each mixture x (B, T, F) -> (B,).
 
-    The error is complex, so the best mask m is the phase-sensitive one (Erdogan et al. 2015).
+    The error is complex, so the best mask m is the phase-sensitive one (Erdogan et al. 2015). Both energies
+    get `floor_share` of the mixture's, so that a silent source cannot outweigh the rest.
     """
     x = mixture[:, None]
     error = power(masks * x - sources).sum((2, 3))  # (B, K)
+    floor = floor_share * power(x).sum((2, 3)) + 1e-12
     energy = power(sources).sum((2, 3))
-    floor = ERROR_FLOOR * power(x).sum((2, 3)) + 1e-12
     ratio = (error + floor) / (energy + floor)
     return ratio.log10().mean(1)
 
 
-def solo_loss(solo_logits: Tensor, sources: Tensor) -> Tensor:
+def solo_loss(solo_logits: Tensor, sources: Tensor, reach: int = 25, ratio: float = 100) -> Tensor:
     """The cross-entropy of (B, T) logits that say whether only one of the `sources` (B, K, T, F) sounds near a frame.
 
-    Frames count by their loudness, so silence and padding count for nothing.
+    Near is within `reach` frames, 0.6 s in the small preset. A source is alone if it has `ratio` times the energy of
+    all the others. Frames count by their loudness, so silence and padding count for nothing.
     """
     energy = power(sources).sum(3)  # (B, K, T)
-    nearby = F.avg_pool1d(energy, 2 * SOLO_REACH + 1, stride=1, padding=SOLO_REACH)
+    nearby = F.avg_pool1d(energy, 2 * reach + 1, stride=1, padding=reach)
     strongest = nearby.amax(1)
     others = nearby.sum(1) - strongest
-    is_solo = strongest > SOLO_RATIO * others
-    errors = F.binary_cross_entropy_with_logits(solo_logits, is_solo.to(energy), reduction="none")
-    loudness = energy.sum(1).sqrt()
-    return (errors * loudness).sum() / (loudness.sum() + 1e-12)
+    is_solo = strongest > ratio * others
+    weights = F.normalize(energy.sum(1).sqrt(), p=1, dim=(0, 1))
+    return F.binary_cross_entropy_with_logits(solo_logits, is_solo.to(energy), weights, reduction="sum")
