@@ -5,80 +5,89 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from minispeech import checkpoint, flags
-from minispeech.data import kws
-from minispeech.data.kws import TranscribedScenes
-from minispeech.errors import clean_exit
+from minispeech.data.kws.batches import LONG_SCENE, STAGES, SentenceBatches
+from minispeech.data.kws.frontend import FEATURES, N_FEATURES
+from minispeech.data.kws.recordings import Sounds, add_noise, divide, load_sentences, plain
+from minispeech.errors import InputError, clean_exit
 from minispeech.models.dfsmn import DFSMN, PRESETS
 from minispeech.script import Run
+from minispeech.text import Tokenizer
+from minispeech.text.phonemes import STRESSES
+from minispeech.text.pronounce import MARKS
 from minispeech.trainer import Trainer
 
 # Each preset's defaults for the flags. Its model's sizes are in models/dfsmn.py.
-RECIPES: dict[str, dict[str, Any]] = {
-    "small": dict(
-        steps=100_000, workers=1, optimizer="soap", beta2=0.98, lr=3e-3, weight_decay=0.05, validate_every=5000
-    ),
-    "paper": dict(steps=300_000, lr=1e-3, validate_every=5000),
-}
+RECIPES = {
+    "small": {
+        "steps": 100_000, "workers": 1, "optimizer": "soap", "beta2": 0.98, "lr": 3e-3, "weight_decay": 0.05,
+        "validate_every": 5000,
+    },
+    "paper": {"steps": 300_000, "lr": 1e-3, "validate_every": 5000},
+}  # fmt: skip
+HELD_OUT_SHARE = 0.05
 EPOCH_BATCHES = 300  # scenes are made afresh, so an epoch is only a count
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = flags.parser(__doc__, monitor="loss")
-    add = parser.add_argument_group("keyword base").add_argument
+    add = parser.add_argument
     add("--language", metavar="CODE", help="such as en-us: learn espeak-ng's phonemes (default: letters)")
-    add("--noise", type=Path, nargs="+", metavar="DIR", help="recordings of noise (default: synthetic hiss)")
+    add("--noise", type=Path, nargs="+", default=[], metavar="CORPUS", help="recordings of noise, in place of hiss")
     add("--augment", type=flags.SHARE, default=0.5, metavar="SHARE", help="of scenes warped, muffled or hurried")
-    add("--batch-size", type=flags.number(int, 1, 1024), default=4, help="scenes of 16 s in a batch")
-    add("--valid-batches", type=flags.number(int, 1, 10**6), default=20, help="of held-out scenes")
+    add("--batch-size", type=flags.COUNT, default=4, help="scenes of 16 s in a batch")
+    add("--valid-batches", type=flags.COUNT, default=20, help="of held-out scenes")
     parser.set_defaults(out=Path("runs/kws-base"))
-    return flags.parse(parser, argv, "kws", RECIPES)
+    return flags.parse(parser, argv, "kws", RECIPES, fixed=("language",))
 
 
-def prepare(args: argparse.Namespace, run: Run) -> tuple[TranscribedScenes, TranscribedScenes, list[str]]:
-    """Cache the sentences and the noise, and give the training and the validation batches, and the classes."""
-    train, valid = kws.load_transcribed(run.corpus(), run.valid_corpus(), args.noise or [], args.cache)
-    classes, targets = kws.spell_out([train, valid], args.language)
-    train_set = TranscribedScenes(
-        train,
-        targets,
+def spell(text: str, language: str | None) -> list[str]:
+    """The letters of a text, or in a `language` its phonemes. Spaces and marks are left out: they have no sound."""
+    symbols = Tokenizer(language=language).split(text) if language else plain(text)
+    return [symbol.lstrip(STRESSES) for symbol in symbols if symbol not in (" ", *MARKS)]
+
+
+def prepare(args: argparse.Namespace, run: Run) -> tuple[SentenceBatches, SentenceBatches, list[str]]:
+    """The training and the validation batches, and the classes: CTC's blank, then each symbol that occurs."""
+    corpus, valid = run.corpora()
+    train, held = Sounds(), Sounds()
+    given = load_sentences(valid, LONG_SCENE, args.cache) if valid else None
+    divide(load_sentences(corpus, LONG_SCENE, args.cache), train.speech, held.speech, HELD_OUT_SHARE, given)
+    spellings = {u.text: spell(u.text, args.language) for clips in train.speech + held.speech for u in clips.utterances}
+    classes = ["<blank>", *sorted(set().union(*spellings.values()))]
+    add_noise(train, held, corpus, args.noise, args.cache)
+
+    train_set = SentenceBatches(
+        sounds=train,
+        targets={text: [classes.index(symbol) for symbol in symbols] for text, symbols in spellings.items()},
         n_batches=EPOCH_BATCHES,
         batch_size=args.batch_size,
-        stages=kws.curriculum(),
+        stages=STAGES,
         augment=args.augment,
         device=run.data_device,
     )
-    return train_set, replace(train_set, sounds=valid, n_batches=args.valid_batches, training=False), classes
+    return train_set, replace(train_set, sounds=held, n_batches=args.valid_batches, training=False), classes
 
 
 def ctc_loss(logits: Tensor, targets: Tensor, target_lengths: Tensor) -> Tensor:
-    """Connectionist temporal classification (Graves et al. 2006), in nats a symbol. Class 0 is the blank."""
+    """Connectionist temporal classification (Graves et al. 2006), in nats a symbol. Class 0 is the blank.
+
+    It runs on the CPU: torch has no CTC for MPS, and on CUDA its gradient is not deterministic. The tensors are small.
+    """
     n_scenes, n_frames, _ = logits.shape
-    log_posteriors = logits.float().log_softmax(2).transpose(0, 1)  # (T, B, classes)
-    frames = torch.full((n_scenes,), n_frames)
+    log_posteriors = logits.cpu().log_softmax(2, torch.float32).transpose(0, 1)  # (T, B, classes)
     # Very quick speech can have more symbols than frames. Such a scene has no alignment, and counts for nothing.
-    return F.ctc_loss(log_posteriors, targets, frames, target_lengths, zero_infinity=True)
+    loss = F.ctc_loss(log_posteriors, targets.cpu(), [n_frames] * n_scenes, target_lengths.tolist(), zero_infinity=True)
+    return loss.to(logits.device)
 
 
-def validate(trainer: Trainer, model: DFSMN, valid_set: TranscribedScenes) -> dict[str, Any]:
-    rows = []
-    for features, targets, target_lengths in trainer.held_out(valid_set):
-        rows.append((len(features), dict(loss=ctc_loss(model(features), targets, target_lengths))))
-    return trainer.mean(rows)
-
-
-def save_base(folder: Path, train_set: TranscribedScenes) -> Path:
-    """Write `base.pt`: the best checkpoint without its training state, and with a stock of the training sounds."""
-    state = checkpoint.load(folder / "best.pt")
-    del state["optimizer"], state["trainer"]
-    state["extra"]["stock"] = kws.pack_stock(train_set.sounds.speech, train_set.sounds.noise)
-    torch.save(state, folder / "base.pt")
-    return folder / "base.pt"
+def validate(trainer: Trainer, model: DFSMN, valid_set: SentenceBatches) -> dict[str, Any]:
+    batches = trainer.held_out(valid_set)
+    return trainer.mean([(1, {"loss": ctc_loss(model(features), *targets)}) for features, *targets in batches])
 
 
 @clean_exit()
@@ -90,17 +99,20 @@ def main(argv: list[str] | None = None) -> None:
     train_set, valid_set, classes = prepare(args, run)
 
     # Model: the keyword spotter's network, with a class for each letter or phoneme. It standardises its own inputs.
-    sizes = run.sizes(DFSMN, PRESETS, n_features=kws.N_FEATURES, n_classes=len(classes))
-    model = DFSMN(**sizes)
-    batches = [train_set.batch(0, 0, 0.5, np.random.default_rng(seed)) for seed in range(4)]
-    model.standardize(torch.cat([batch.features.flatten(0, 2) for batch in batches]))
-    run.compile(model.units)
+    model_config = run.model_config(DFSMN, PRESETS, n_features=N_FEATURES, n_classes=len(classes))
+    model = DFSMN(**model_config)
+    model.standardize(train_set.typical_frames())
 
     # Trainer: the last layer's rows are named, so a keyword run that starts from this one replaces just those.
-    data = dict(train=train_set.sounds.fingerprint(), valid=valid_set.sounds.fingerprint())
-    config = dict(model=sizes, features=asdict(kws.FEATURES), symbols=classes, data=data)
+    data = [clips.fingerprint() for clips in train_set.sounds.own() + valid_set.sounds.own()]
+    config = {"model": model_config, "features": asdict(FEATURES), "symbols": classes, "data": data}
     rows = {"decision.weight": classes, "decision.bias": classes}
     trainer = run.trainer(model, run.optimizer(model), run.schedule(), config=config, rows=rows)
+
+    # A run replaces only a base.pt of its own, which has the same input statistics: those never change in a run.
+    best, base = args.out / "best.pt", args.out / "base.pt"
+    if base.exists() and not (run.resuming and checkpoint.load(base)["model"]["mean"].equal(model.mean.cpu())):
+        raise InputError(f"{base} is not this run's; move it, or give another --out")
 
     # A short validation comes first, so that a mistake in it shows at once.
     if trainer.validation_due:
@@ -122,8 +134,11 @@ def main(argv: list[str] | None = None) -> None:
             if trainer.validation_due:
                 trainer.checkpoint(validate(trainer, model, valid_set))
 
-    if trainer.is_writer and (args.out / "best.pt").exists():
-        trainer.say(f"use it: give train_kws.py --init {save_base(args.out, train_set)}")
+    if trainer.is_writer and best.exists():  # the base is the best checkpoint without its training state
+        state = checkpoint.load(best)
+        del state["optimizer"], state["trainer"]
+        checkpoint.save(state, base)
+        trainer.say(f"use it: give train_kws.py --init {base}")
 
 
 if __name__ == "__main__":

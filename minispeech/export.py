@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from .checkpoint import replacing
-from .data.kws.frontend import SPLICE, STRIDE, row_span, without_dead_channels
+from .data.kws.frontend import SPLICE, STRIDE, frame_span, without_dead_channels
 from .errors import optional
 from .features import mel_filters, stft
-from .models.dfsmn import DFSMN, MAX_GAP_ROWS
+from .models.dfsmn import DFSMN, MAX_GAP
 from .spot import Detector
 from .spot.peaks import HOLD_FRAMES, IMPOSSIBLE, decode, history_frames
 
@@ -76,7 +76,7 @@ class _FromSamples(nn.Module):
         self.model = detector.model
         self.settings = detector.settings
         self.n_states = detector.n_states
-        self.hop, self.span = row_span(self.settings)
+        self.hop, self.span = frame_span(self.settings)
         self.delay_blocks = 1 + self.model.delay + HOLD_FRAMES  # from the block in which a frame begins to its scores
         self.filters = mel_filters(self.settings)
         # The windowed transform is linear, so its matrix is its result for each unit impulse.
@@ -148,7 +148,7 @@ def export(path: str | Path, out: str | Path, channels: int = 1, *, audio: bool 
         stride=STRIDE,
         delay_rows=model.delay,
         thresholds=detector.thresholds,
-        max_gap_rows=MAX_GAP_ROWS,
+        max_gap_rows=MAX_GAP,
         hold_rows=HOLD_FRAMES,
     )
 

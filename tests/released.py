@@ -14,9 +14,9 @@ import torch
 
 from minispeech import checkpoint
 from minispeech.convert import Converter
-from minispeech.data.kws import BASE
 from minispeech.encode import UnitEncoder
 from minispeech.models.dfsmn import DFSMN
+from minispeech.pretrained import WEIGHTS
 from minispeech.separate import Separator
 from minispeech.spot import Detector
 from minispeech.synthesize import Synthesizer
@@ -64,7 +64,7 @@ def write_corpus(folder):
 
 
 def train(model, data, out, steps, release="format-1"):
-    places = dict(data=data, base=BASE, units=FOLDER / "format-1/cpc.pt")
+    places = dict(data=data, base=WEIGHTS / "kws-base.pt", units=FOLDER / "format-1/cpc.pt")
     script, *flags = (word.format(**places) for word in shlex.split(RELEASES[release][model]))
     importlib.import_module(script).main([*flags, "--data", str(data), "--out", str(out), "--steps", str(steps)])
 

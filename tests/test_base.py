@@ -1,7 +1,10 @@
-"""The shipped keyword base: its weights, its stock of other sounds, and the alignment of takes that it makes."""
+"""Bases: training one, the shipped one and the bundled negatives, and what a keyword run makes of them."""
 
 import itertools
+import re
+import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,88 +12,168 @@ import torch
 from conftest import same_weights, weights
 
 import train_kws
-from minispeech import audio, checkpoint
+import train_kws_base
+from minispeech import audio, checkpoint, pretrained
 from minispeech.data import demo
 from minispeech.data.corpus import read_corpus
-from minispeech.data.kws import BASE, alignment, keywords, mosaics, scenes, stock, words
+from minispeech.data.kws import alignment, batches, recordings
+from minispeech.data.kws.frontend import FEATURES
 from minispeech.features import log_mel
 
-MAX_SHIPPED_BYTES = 2_500_000
+BASE = pretrained.WEIGHTS / "kws-base.pt"
+BUNDLE = recordings.BUNDLED_NEGATIVES
+seeded = np.random.default_rng
 
 
 @pytest.fixture(scope="module")
-def takes(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("takes")
+def positives(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("positives")
     for seed, voice in enumerate(["v1", "v2", "v3", "v4"]):
-        audio.write(folder / f"{voice}.wav", demo.speak("minami", voice, np.random.default_rng(seed)), 16000)
+        audio.write(folder / f"{voice}.wav", demo.speak("minami", voice, seeded(seed)), 16000)
     return folder
 
 
 @pytest.fixture(scope="module")
-def light_base(tmp_path_factory):
-    """The shipped base with a little of its stock, which is then quick to unpack."""
-    state = checkpoint.load(BASE, "kws")
-    for kind in ("speech", "noise"):
-        state["extra"]["stock"][kind] = state["extra"]["stock"][kind][:12].clone()
-    path = tmp_path_factory.mktemp("base") / "base.pt"
-    torch.save(state, path)
+def few_negatives(tmp_path_factory):
+    """The first of the bundled excerpts, which are quick to decode."""
+    bundle = torch.load(BUNDLE, weights_only=True)
+    path = tmp_path_factory.mktemp("bundle") / "negatives.pt"
+    torch.save({name: tensor[:12].clone() for name, tensor in bundle.items()}, path)
     return path
 
 
-def run(takes, out, *flags):
+@pytest.fixture(autouse=True)
+def light_bundle(few_negatives, monkeypatch):
+    monkeypatch.setattr(recordings, "BUNDLED_NEGATIVES", few_negatives)
+
+
+@pytest.fixture(scope="module")
+def network():
+    return alignment.hidden_layers(pretrained.load("shipped", "kws"))
+
+
+def run(positives, out, *flags):
     shared = "--keywords minami --workers 0 --batch-size 2 --valid-batches 1".split()
-    train_kws.main([*shared, "--data", str(takes), "--out", str(out), *map(str, flags)])
+    train_kws.main([*shared, "--data", str(positives), "--out", str(out), *map(str, flags)])
     return out / "last.pt"
 
 
-def test_the_shipped_base_is_small_and_carries_over_an_hour_of_speech():
-    state = checkpoint.load(BASE, "kws")
-    assert BASE.stat().st_size <= MAX_SHIPPED_BYTES and "optimizer" not in state
-    assert len(state["extra"]["stock"]["speech"]) * stock.EXCERPT_S > 3600
+def run_base(corpus, out, steps=1):
+    flags = f"--steps {steps} --workers 0 --batch-size 1 --valid-batches 1 --set width=8 memory_width=4 n_units=2"
+    train_kws_base.main([*flags.split(), "--data", str(corpus), "--out", str(out)])
+    return out / "base.pt"
 
 
-def test_a_few_takes_start_from_the_base_keep_its_first_units_and_resume(
-    takes, light_base, tmp_path, monkeypatch, capsys
+def numbers_in(value):
+    return sum(map(numbers_in, value.values())) if isinstance(value, dict) else torch.is_tensor(value) and value.numel()
+
+
+# Training a base
+
+
+def test_a_base_holds_only_weights_and_an_old_one_starts_a_run_too(corpus, positives, tmp_path):
+    base = run_base(corpus, tmp_path / "base")
+    for path in (base, BASE):
+        assert numbers_in(torch.load(path, weights_only=True) | {"model": {}}) == 0
+
+    old = torch.load(Path(__file__).parent / "checkpoints/version-0.2.0/base.pt", weights_only=True)
+    old["extra"]["stock"] = {"speech": torch.zeros(1, 200, 5, dtype=torch.uint8)}
+    torch.save(old, tmp_path / "old.pt")
+    for path in (base, tmp_path / "old.pt"):
+        state = checkpoint.load(run(positives, tmp_path / f"from-{path.stem}", "--steps", 1, "--init", path))
+        assert torch.equal(state["model"]["input.weight"], weights(path)["input.weight"])
+        assert numbers_in(state["extra"]) == numbers_in(weights(path))
+
+
+def test_a_run_replaces_its_own_base_and_no_other(corpus, tmp_path, capsys):
+    base = run_base(corpus, tmp_path / "run")
+    run_base(corpus, tmp_path / "run", steps=2)
+    assert same_weights(base, tmp_path / "run/best.pt")
+    (tmp_path / "new").mkdir()
+    for folder in ("run", "new"):
+        shutil.copy(BASE, tmp_path / folder / "base.pt")
+        with pytest.raises(SystemExit, match="2"):
+            run_base(corpus, tmp_path / folder, steps=3)
+        assert (tmp_path / folder / "base.pt").read_bytes() == BASE.read_bytes()
+        assert "base.pt is not this run's" in capsys.readouterr().err
+
+
+def test_scenes_hold_the_sentences_that_their_targets_spell(corpus):
+    clips = recordings.load_sentences(read_corpus(corpus), batches.LONG_SCENE, None)
+    spelt = {u.text: [ord(letter) for letter in train_kws_base.spell(u.text, None)] for u in clips.utterances}
+    sounds = recordings.Sounds(speech=[clips])
+    source = batches.SentenceBatches(sounds=sounds, targets=spelt, n_batches=1, batch_size=2, stages=batches.STAGES)
+    batch = source.batch(0, 0, 0, seeded(0))
+    sentences = "|".join(text.replace(" ", "") for text in spelt)
+    for targets in batch.targets.split(batch.target_lengths.tolist()):
+        assert re.fullmatch(f"({sentences}){{3,}}", "".join(map(chr, targets)))
+
+
+def test_a_base_learns_sounds_without_stress():
+    assert train_kws_base.spell("Knight, PHASE!", "en-us") == ["n", "aɪ", "t", "f", "eɪ", "z"]
+
+
+def test_ctc_sums_every_path_that_spells_the_target():
+    logits = torch.randn(1, 4, 3)
+    p = logits[0].softmax(1)
+    paths = itertools.product(range(3), repeat=4)
+    spelling = [path for path in paths if [symbol for symbol, _ in itertools.groupby(path) if symbol] == [2, 1]]
+    expected = -sum(p[range(4), path].prod() for path in spelling).log() / 2
+    torch.testing.assert_close(train_kws_base.ctc_loss(logits, torch.tensor([2, 1]), torch.tensor([2])), expected)
+
+
+# Starting from one
+
+
+def test_few_positives_keep_the_first_units_and_resume_alike_under_another_shipped_base(
+    positives, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(train_kws.kws, "BASE", light_base)
-    whole = run(takes, tmp_path / "whole", "--steps", 4, "--decay", "constant", "--warmup-steps", 0, "--save-every", 2)
-    assert "no --negatives" not in capsys.readouterr().err
+    last = run(positives, tmp_path, "--steps", 3, "--save-every", 1, "--keep", 3)
     base = weights(BASE)
-    kept = {name for name, tensor in weights(whole).items() if torch.equal(tensor, base[name])}
+    kept = {name for name, tensor in weights(last).items() if torch.equal(tensor, base[name])}
     assert {"input.weight", "units.0.taps", "units.1.expand.bias"} <= kept
-    assert not {"units.4.taps", "decision.weight"} & kept
+    assert not {"units.2.taps", "decision.weight"} & kept
 
-    flags = ["--steps", 4, "--decay", "constant", "--warmup-steps", 0, "--resume", tmp_path / "whole/step-00000002.pt"]
-    assert same_weights(whole, run(takes, tmp_path / "resumed", *flags))
+    whole = last.rename(tmp_path / "whole")
+    monkeypatch.setitem(pretrained.SHIPPED, "kws", "gone.pt")
+    train_kws.main(["--out", str(tmp_path), "--resume", str(tmp_path / "step-00000001.pt")])
+    assert same_weights(whole, last)
 
 
 @pytest.mark.parametrize("flags, is_near", [("--freeze 0", True), ("--from-scratch", False), ("--set left=5", False)])
-def test_the_start_and_what_is_frozen_can_be_chosen(takes, light_base, tmp_path, monkeypatch, flags, is_near):
-    monkeypatch.setattr(train_kws.kws, "BASE", light_base)
-    trained = weights(run(takes, tmp_path, "--steps", 1, "--lr", 1e-4, *flags.split()))["input.weight"]
+def test_the_start_and_what_is_frozen_can_be_chosen(positives, tmp_path, flags, is_near):
+    trained = weights(run(positives, tmp_path, "--steps", 1, "--lr", 1e-4, *flags.split()))["input.weight"]
     assert not torch.equal(trained, weights(BASE)["input.weight"])
     assert torch.allclose(trained, weights(BASE)["input.weight"], atol=0.01) == is_near
 
 
-def test_the_stock_is_added_only_to_what_is_lacking(takes, corpus, light_base, monkeypatch):
-    def from_stock(negatives=(), noise=()):
-        train, held = keywords.load(read_corpus(takes), None, negatives, noise, ["minami"], base=light_base)
-        assert train.speech and held.speech and train.noise and held.noise
-        return train.from_stock
+def test_bundled_negatives_are_added_only_to_what_is_lacking(positives, corpus, monkeypatch):
+    def bundled(**own):
+        train, held = recordings.load_sounds(read_corpus(positives), None, ["minami"], **own)
+        before = train.own()
+        recordings.add_bundled_negatives(train, held, None)
+        assert train.own() == before and held.speech and held.noise
+        return [clips.utterances[0].name.split("/")[0] for clips in train.speech + train.noise if clips not in before]
 
-    assert from_stock() == {"speech", "noise"}
-    assert from_stock(negatives=[corpus], noise=[corpus]) == {"speech"}
-    monkeypatch.setattr(keywords, "ENOUGH_SPEECH_HOURS", 0.001)
-    assert from_stock(negatives=[corpus]) == {"noise"}
+    assert bundled() == ["speech", "noise"]
+    assert bundled(negatives=[corpus], noise=[corpus]) == ["speech"]
+    monkeypatch.setattr(recordings.Sounds, "speech_hours", 0.6)
+    assert bundled(negatives=[corpus]) == ["noise"]
 
 
-def test_packed_sounds_come_back_with_their_own_mels(corpus):
-    clips = keywords.load_whole(read_corpus(corpus), None)
-    packed = stock.pack_stock([clips], [])
-    mels = stock._excerpts([clips], stock.SPEECH_EXCERPTS, torch.Generator().manual_seed(0))
-    heard = log_mel(torch.from_numpy(stock._to_wave(packed["speech"][0], packed["codebooks"])).float(), stock.MELS)
+def test_the_bundle_holds_over_an_hour_of_speech_and_decodes_to_its_own_mels():
+    bundle = torch.load(BUNDLE, weights_only=True)
+    assert bundle["speech"][..., 0].numel() * FEATURES.hop > recordings.HOUR
+    mels = [
+        sum(book[codes.long()] for book, codes in zip(bundle["codebooks"], excerpt.T, strict=True))
+        for excerpt in bundle["speech"][:12]
+    ]
+    heard = log_mel(torch.tensor(recordings._load_bundled("speech", None)[3][:, 0]).float(), FEATURES)
     likeness = [np.corrcoef(heard[:190].flatten(), mel[:190].flatten())[0, 1] for mel in mels]
-    assert likeness[0] > 0.9 and np.argmax(likeness) == 0
+    assert likeness[3] > 0.9 and np.argmax(likeness) == 3
+
+
+# Alignment
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -104,11 +187,11 @@ def test_the_path_is_the_cheapest_of_all(seed):
         return float(distances[0, range(4), path].sum()) + sum(alignment.STEP_COSTS[step] for step in steps)
 
     cheapest = min(map(list, itertools.product(range(6), repeat=4)), key=cost)
-    assert alignment._cheapest_paths(distances)[0].tolist() == cheapest
+    assert alignment.dynamic_time_warping(distances)[0].tolist() == cheapest
 
 
-def test_a_drawn_out_start_moves_the_middle_of_the_word_later(tmp_path):
-    wave = demo.speak("salo fila", "v1", np.random.default_rng(0))
+def test_a_drawn_out_start_moves_the_middle_of_the_word_later(network, tmp_path):
+    wave = demo.speak("salo fila", "v1", seeded(0))
     for index in range(5):
         audio.write(tmp_path / f"even{index}.wav", (1 - index / 10) * wave, 16000)
     loud = np.flatnonzero(np.abs(wave) > 0.05 * np.abs(wave).max())
@@ -116,43 +199,20 @@ def test_a_drawn_out_start_moves_the_middle_of_the_word_later(tmp_path):
     frames = wave[: middle // 320 * 320].reshape(-1, 320)  # each is said twice, which keeps the voice
     audio.write(tmp_path / "slow.wav", np.r_[frames.repeat(2, 0).ravel(), wave[frames.size :]], 16000)
 
-    clips = keywords._load_labelled(labelled(read_corpus(tmp_path)), ["word"], None, word_finder=2)
-    aligned, timing = alignment.align_takes(clips, keywords.MARGIN, BASE)
-    middles = {u.path.stem: row[alignment.MARKS // 2] for u, row in zip(aligned.utterances, timing, strict=True)}
+    marks = alignment.align(*recordings.load_sounds(read_corpus(tmp_path), None, ["word"]), network)
+    middles = {u.path.stem: (np.median(own) - own[0]) / np.ptp(own) for u, own in marks.items()}
     assert middles["even0"] == pytest.approx(0.5, abs=0.04) and middles["slow"] > 0.57
 
 
-def labelled(corpus):
-    return replace(corpus, utterances=[replace(u, label="word") for u in corpus.utterances], parts=[])
-
-
-def test_the_states_follow_a_takes_timing():
-    clip = np.ones((10000 + 2 * keywords.MARGIN, 1), np.float16)
-    take = words.labelled_take(clip, keyword=0, n_states=2, speed=1, limit=10**5, timing=np.array([0, 0.8, 1]))
-    assert np.bincount(take.labels)[1:].tolist() == [8000, 2000]
-
-
-def test_a_mosaic_is_cut_from_where_other_speech_has_the_words_sounds(takes, tmp_path):
-    rng = np.random.default_rng(0)
-    for voice in ("v5", "v6"):
-        for text in ("minami", "salo fila", "efa salo"):
-            audio.write(tmp_path / f"{voice} {text}.wav", demo.speak(text, voice, rng), 16000)
-    speech = keywords.load_whole(read_corpus(tmp_path), None)
-    own = keywords._load_labelled(labelled(read_corpus(takes)), ["word"], None, word_finder=2)
-    own, timing = alignment.align_takes(own, keywords.MARGIN, BASE)
-    (found,) = mosaics.find_mosaics([own], [timing], keywords.MARGIN, [speech], BASE)
+def test_pieces_are_cut_from_where_other_speech_has_the_words_sounds(network, positives, tmp_path):
+    for voice, text in itertools.product(("v5", "v6"), ("minami", "salo fila", "efa salo")):
+        audio.write(tmp_path / f"{voice} {text}.wav", demo.speak(text, voice, seeded(0)), 16000)
+    others = read_corpus(tmp_path)
+    speech = recordings.load_whole(others, others.utterances, None)
+    train, held = recordings.load_sounds(read_corpus(positives), None, ["minami"])
+    train = replace(train, speech=[speech], marks=alignment.align(train, held, network))
+    (pieces,) = alignment.find_pieces(train, network)
 
     holders = b"".join(speech[i].tobytes() for i, u in enumerate(speech.utterances) if "minami" in u.name)
-    assert all(waves[0, 100:-100].astype(np.float16).tobytes() in holders for waves in found.matches)
-    clip, joins = found.draw(keywords.MARGIN, rng)
-    assert len(joins) == mosaics.PIECES + 1 and 0.5 < len(clip) / np.median(own.lengths) < 1.1
-
-
-def test_with_mosaics_only_a_keyword_has_all_its_states(takes, light_base):
-    sounds, held = keywords.load(read_corpus(takes), None, [], [], ["minami"], base=light_base)
-    assert sounds.mosaics and not held.mosaics
-    source = scenes.Scenes(sounds, 1, 1, 4, scenes.STAGES, 0.5, 2, 0.1, augment=0.5)
-    rng = np.random.default_rng(0)
-    for kind in 60 * ["keyword", "near miss"]:
-        wave, labels = source._word(scenes.STAGES["hard"], kind, rng)
-        assert np.isfinite(wave).all() and ({1, 2, 3, 4} <= set(labels.tolist())) == (kind == "keyword")
+    assert all(matches[0, 100:-100].astype(np.float16).tobytes() in holders for matches in pieces)
+    assert 0.6 < pieces[:, 0].size / np.median([np.ptp(own) for own in train.marks.values()]) < 1

@@ -1,5 +1,6 @@
 import itertools
 
+import numpy as np
 import pytest
 import torch
 
@@ -78,7 +79,48 @@ def test_streaming_calls_the_layers():
 
 def test_names_labels_and_scores_agree_on_the_classes():
     names = dfsmn.class_names(["a", "b"], 3)
-    assert names[dfsmn.FILLER] == "filler" and names[dfsmn.state_class(1, 2, 3)] == "b 3/3"
-    assert dfsmn.by_state(torch.arange(7), 3).tolist() == [
-        [dfsmn.state_class(k, s, 3) for s in range(3)] for k in (0, 1)
+    assert names[dfsmn.FILLER] == "filler" and names[dfsmn.state_classes(1, 3)[2]] == "b 3/3"
+    assert dfsmn.by_state(torch.arange(7), 3).tolist() == [dfsmn.state_classes(k, 3).tolist() for k in (0, 1)]
+    assert dfsmn.spoken(torch.tensor([[1, 2, 4, 5, 6], [3, 0, 0, 0, 5]]), 7, 3).tolist() == [
+        [False, True],
+        [True, False],
     ]
+
+
+@pytest.mark.parametrize("order, fires", [([1, 2, 3], True), ([1, 2], False), ([2, 3], False), ([2, 1, 3], False)])
+def test_all_states_are_needed_in_order(order, fires):
+    log_posteriors = (12 * torch.eye(4)[[0, *order, 0]].repeat_interleave(4, 0)).log_softmax(1)
+    assert (dfsmn.keyword_scores(log_posteriors, 3)[0].max() > 0.1) == fires
+
+
+def test_it_gives_upstreams_logits(shared):
+    vectors = {key: torch.from_numpy(value) for key, value in np.load(shared / "upstream/vectors/dfsmn.npz").items()}
+    theirs = {key[2:]: value for key, value in vectors.items() if key.startswith("w/")}
+    ours = {"mean": torch.zeros(12), "std": torch.ones(12)}
+    for name, tensor in theirs.items():
+        if "conv_left" in name:
+            tensor = torch.cat([tensor, theirs[name.replace("left", "right")]], 2)[..., 0]
+        for old, new in (("featmap", "input"), ("mem_", "units."), (".linear", ""), ("fsmn.conv_left.weight", "taps")):
+            name = name.replace(old, new)
+        if "conv_right" not in name:
+            ours[name] = tensor
+    model = dfsmn.DFSMN(12, 5, 10, 6, left=4, right=1, n_units=3, select_after=1, residual=False)
+    model.load_state_dict(ours)
+    close(model(vectors["features"]), vectors["logits"], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("residual", [False, True])
+@torch.no_grad()
+def test_it_follows_the_papers_equations(residual):
+    model = dfsmn.DFSMN(6, 5, 8, 4, left=3, right=2, n_units=2, select_after=0, residual=residual)
+    x = torch.randn(7, 2, 6)
+    model.standardize(x.flatten(0, 1))
+    h = model.input((x - x.mean((0, 1))) / x.std((0, 1))).relu()  # (T, C, width)
+    for unit in model.units:
+        p = unit.shrink(h)
+        m = p.clone()
+        for t, lag in itertools.product(range(7), range(-2, 3)):
+            if 0 <= t + lag < 7:
+                m[t] += unit.taps[:, 0, lag + 2] * p[t + lag]
+        h = (residual * h + unit.expand(m).relu()).amax(1, keepdim=True)
+    close(model(x[None])[0], model.decision(h[:, 0]))

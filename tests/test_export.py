@@ -24,7 +24,7 @@ from wyoming.info import Describe, Info
 from wyoming.wake import Detect
 
 from minispeech.__main__ import main
-from minispeech.data.kws.frontend import rows
+from minispeech.data.kws.frontend import input_frames
 from minispeech.features import MelSettings
 from minispeech.spot import Detector
 
@@ -51,7 +51,7 @@ def test_the_feature_graph_streams_what_the_model_gives(model, tmp_path):
     main(["export", str(model), "--out", str(tmp_path / "new/kws.onnx"), "--channels", "2"])
     session = onnxruntime.InferenceSession(tmp_path / "new/kws.onnx")
     settings = json.loads(session.get_modelmeta().custom_metadata_map["minispeech"])
-    features = rows(torch.from_numpy(np.stack([WAVE, 0.5 * WAVE])), MelSettings(**settings["features"]))
+    features = input_frames(torch.from_numpy(np.stack([WAVE, 0.5 * WAVE])), MelSettings(**settings["features"]))
     cache = {part.name: np.zeros(part.shape, "f") for part in session.get_inputs()[2:]}
     outputs = []
     for chunk in features.tensor_split([1, 3, 40]):

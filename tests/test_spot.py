@@ -14,8 +14,8 @@ from tunes import RATE, TUNES, assert_same_events, notes, recording, save_model
 from minispeech import audio, checkpoint, metrics, spot
 from minispeech.__main__ import main
 from minispeech.data.corpus import Utterance
-from minispeech.data.kws.frontend import rows
-from minispeech.data.kws.keywords import signature
+from minispeech.data.kws.frontend import input_frames
+from minispeech.data.kws.recordings import signature
 from minispeech.errors import InputError
 from minispeech.features import log_mel
 from minispeech.models.dfsmn import keyword_scores
@@ -59,7 +59,7 @@ def events(printed):
 
 def naive_events(detector, wave):
     """(keyword, score) by the training pass over the whole recording, and a loop over its frames."""
-    logits = detector.model(rows(torch.from_numpy(wave)[None], detector.settings)[None])[0]
+    logits = detector.model(input_frames(torch.from_numpy(wave)[None], detector.settings)[None])[0]
     scores, starts = keyword_scores(logits.detach().log_softmax(1), detector.n_states)
     best = scores.amax(1).tolist()
     found = []

@@ -34,15 +34,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-__all__ = ["DFSMN", "PRESETS", "class_names", "detection_loss", "frame_loss", "keyword_scores", "spoken"]
-
 PRESETS: dict[str, dict[str, Any]] = {
     "small": dict(width=152, memory_width=80, left=6, right=1, n_units=5, select_after=0, residual=True),
     # ModelScope's V2:
     "paper": dict(width=144, memory_width=68, left=16, right=1, n_units=5, select_after=4, residual=False),
 }
+FILLER = 0
 MIN_STD = 0.1  # so that a feature which never varies is not blown up
-MAX_GAP_ROWS = 12  # frames between two states of a keyword: 0.48 s at the scripts' 25 frames a second
+MAX_GAP = 12  # frames between two states of a keyword: 0.48 s at the scripts' 25 frames a second
 FALSE_ALARM_WEIGHT = 5  # in misses: keywords are far rarer in use than in training
 CERTAIN_LOG_ODDS = 20  # above this, 1 - p equals exp(-log odds) to nine digits
 
@@ -71,16 +70,13 @@ class Unit(nn.Module):
         """(B, T, width) -> the same."""
         p = self.shrink(h)  # (B, T, P)
         p = F.pad(p, (0, 0, self.left - 1, self.right))  # zeros before and after the recording
-        out = self.expand(self._memory(p)).relu()
-        return h + out if self.residual else out
-
-    def _memory(self, p: Tensor) -> Tensor:
-        """(B, left - 1 + T + right, P) -> (B, T, P): a depthwise convolution over time."""
-        # As an image one pixel wide, p is already channels-last, which needs no copy and has the quickest CPU kernel.
+        # The memory block is a depthwise convolution over time. As an image one pixel wide, p is already channels-last,
+        # which needs no copy and has the quickest CPU kernel.
         image = p[:, :, None].permute(0, 3, 1, 2)  # (B, P, padded T, 1)
         kernel = (self.taps + self.present)[..., None]  # (P, 1, taps, 1)
-        m = F.conv2d(image, kernel, groups=len(kernel))  # (B, P, T, 1)
-        return m.permute(0, 2, 3, 1).flatten(1, 2)
+        m = F.conv2d(image, kernel, groups=len(kernel)).squeeze(3).mT  # (B, T, P)
+        out = self.expand(m).relu()
+        return h + out if self.residual else out
 
     def stream(self, h: Tensor, real: Tensor, past_p: Tensor, past_h: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """`forward` on (T, C, width), `right` frames late; then the next `past_p` and `past_h`.
@@ -112,13 +108,13 @@ class DFSMN(nn.Module):
         self,
         n_features: int = 120,
         n_classes: int = 5,
-        width: int = 128,
-        memory_width: int = 64,
-        left: int = 20,  # frames of memory, the present one included
+        width: int = 152,
+        memory_width: int = 80,
+        left: int = 6,  # frames of memory, the present one included
         right: int = 1,  # frames of look-ahead in each unit
         n_units: int = 5,
         select_after: int = 0,  # the microphones merge after this unit, counted from 0
-        residual: bool = False,
+        residual: bool = True,
     ) -> None:
         super().__init__()
         if not 0 <= select_after < n_units or left < 1:
@@ -135,12 +131,15 @@ class DFSMN(nn.Module):
         """(B, T, C, F) -> logits (B, T, classes). All microphones share the weights."""
         n_mics = features.shape[2]
         x = features.transpose(1, 2).flatten(0, 1)  # (B·C, T, F)
-        h = self.input((x - self.mean) / self.std).relu()  # (B·C, T, width)
+        h = self._embed(x)  # (B·C, T, width)
         for index, unit in enumerate(self.units):
             h = unit(h)
             if index == self.select_after and n_mics > 1:
                 h = h.unflatten(0, (-1, n_mics)).amax(1)  # (B, T, width): channel selection, as in `stream`
         return self.decision(h)
+
+    def _embed(self, features: Tensor) -> Tensor:
+        return self.input((features - self.mean) / self.std).relu()
 
     def standardize(self, sample: Tensor) -> None:
         """Set the mean and deviation by which inputs are standardised, from typical features (frames, F)."""
@@ -163,14 +162,14 @@ class DFSMN(nn.Module):
         `real` (T,) is 1 for audio. To get the last logits out, send `self.delay` more frames with `real` 0.
         """
         n_frames, n_mics, _ = features.shape
-        real = torch.cat([cache[0], real.view(-1, 1, 1)])  # (delay + T, 1, 1)
+        pasts = iter(cache)
+        real = torch.cat([next(pasts), real.view(-1, 1, 1)])  # (delay + T, 1, 1)
         next_cache = [real[n_frames:]]
-        h = self.input((features - self.mean) / self.std).relu()  # (T, C, width)
+        h = self._embed(features)  # (T, C, width)
         for index, unit in enumerate(self.units):
             first = self.delay - index * unit.right  # each unit runs `right` frames behind the one before it
-            past_p, past_h = cache[1 + 2 * index : 3 + 2 * index]
-            h, past_p, past_h = unit.stream(h, real[first : first + n_frames], past_p, past_h)
-            next_cache += [past_p, past_h]
+            h, *past = unit.stream(h, real[first : first + n_frames], next(pasts), next(pasts))
+            next_cache += past
             if index == self.select_after and n_mics > 1:
                 h = h.amax(1, keepdim=True)  # (T, 1, width)
         return self.decision(h.squeeze(1)), next_cache
@@ -187,8 +186,6 @@ def _at_least_float32(x: Tensor) -> Tensor:
 
 # The classes. Nothing else knows their order.
 
-FILLER = 0
-
 
 def class_names(keywords: Sequence[str], n_states: int) -> list[str]:
     """A name for each class, in order: filler, then the states of each keyword in turn."""
@@ -196,63 +193,49 @@ def class_names(keywords: Sequence[str], n_states: int) -> list[str]:
     return ["filler", *states]
 
 
-def state_class(keyword: int, state: int, n_states: int) -> int:
-    """The class of one state of one keyword, both counted from 0."""
-    return 1 + keyword * n_states + state
+def state_classes(keyword: int, n_states: int) -> Tensor:
+    """The classes (S,) of one keyword, counted from 0."""
+    return 1 + keyword * n_states + torch.arange(n_states)
 
 
 def by_state(values: Any, n_states: int) -> Any:
     """A tensor or array (..., classes) -> (..., K, S), without the filler."""
-    n_keywords = (values.shape[-1] - 1) // n_states
-    return values[..., 1:].reshape(*values.shape[:-1], n_keywords, n_states)
+    *leading, n_classes = values.shape
+    return values[..., 1:].reshape(*leading, (n_classes - 1) // n_states, n_states)
 
 
 def spoken(labels: Tensor, n_classes: int, n_states: int) -> Tensor:
     """(B, T) -> (B, K): the keywords whose last state is among a scene's labels."""
-    classes = torch.arange(n_classes, device=labels.device)
-    last_states = by_state(classes, n_states)[:, -1]  # (K,)
+    last_states = torch.arange(n_states, n_classes, n_states, device=labels.device)  # (K,)
     return (labels[..., None] == last_states).any(1)
 
 
 # Our decoder, and a loss on what it finds
 
 
-def keyword_scores(log_posteriors: Tensor, n_states: int, max_gap: int = MAX_GAP_ROWS) -> tuple[Tensor, Tensor]:
+def keyword_scores(log_posteriors: Tensor, n_states: int, max_gap: int = MAX_GAP) -> tuple[Tensor, Tensor]:
     """(..., T, classes) -> scores and start frames, both (..., T, K), of each keyword ending at each frame.
 
     A score is the best geometric mean of one posterior from each state, the states in order and at most
     `max_gap` frames apart. So it depends on the last (S - 1)·max_gap frames and no others.
     """
-    totals, back_pointers = _viterbi(log_posteriors, n_states, max_gap)  # (..., K, T)
-    ends = torch.arange(totals.shape[-1], device=totals.device).expand(totals.shape)
-    starts = _trace_back(ends, back_pointers)[0]
+    totals, (starts, *_) = _viterbi(log_posteriors, n_states, max_gap)
     return (totals / n_states).exp().mT, starts.mT
 
 
 def _viterbi(log_posteriors: Tensor, n_states: int, max_gap: int) -> tuple[Tensor, list[Tensor]]:
-    """The best sum of log posteriors that ends at each frame, (..., K, T); and S - 1 back pointers of that shape.
-
-    A back pointer gives, for a state at each frame, the best frame for the state before it.
-    """
-    states = by_state(log_posteriors, n_states).movedim(-3, -1)  # (..., K, S, T)
-    frames = torch.arange(states.shape[-1], device=states.device)
-    totals = states[..., 0, :]
-    back_pointers = []
-    for state in range(1, n_states):
+    """The best sum of log posteriors that ends at each frame, (..., K, T); and the frame of each state on that path."""
+    totals, *later_states = by_state(log_posteriors, n_states).movedim(-3, -1).unbind(-2)
+    frames = torch.arange(totals.shape[-1], device=totals.device).expand_as(totals)
+    path = [frames]
+    for state in later_states:
         padded = F.pad(totals, (max_gap, 0), value=-math.inf)[..., :-1]
         windows = padded.unfold(-1, max_gap, 1)  # (..., K, T, max_gap): frames t - max_gap to t - 1
         best_before, offset = windows.max(-1)
-        totals = best_before + states[..., state, :]
-        back_pointers.append((frames - max_gap + offset).clamp(min=0))
-    return totals, back_pointers
-
-
-def _trace_back(ends: Tensor, back_pointers: list[Tensor]) -> list[Tensor]:
-    """The frames of each state, first to last, on the best paths that finish at the frames `ends`."""
-    path = [ends]
-    for pointer in reversed(back_pointers):
-        path.insert(0, pointer.gather(-1, path[0]))
-    return path
+        totals = best_before + state
+        before = (frames - max_gap + offset).clamp(min=0)
+        path = [*(earlier.gather(-1, before) for earlier in path), frames]
+    return totals, path
 
 
 def detection_loss(logits: Tensor, labels: Tensor, n_states: int) -> Tensor:
@@ -262,31 +245,27 @@ def detection_loss(logits: Tensor, labels: Tensor, n_states: int) -> Tensor:
     A false alarm weighs `FALSE_ALARM_WEIGHT` misses.
     """
     logits = _at_least_float32(logits)
-    n_classes = logits.shape[2]
+    n_scenes, _, n_classes = logits.shape
 
     # Find each keyword's best path.
-    totals, back_pointers = _viterbi(logits.detach().log_softmax(2), n_states, MAX_GAP_ROWS)
+    totals, paths = _viterbi(logits.detach().log_softmax(2), n_states, MAX_GAP)
     best_end = totals.argmax(2, keepdim=True)  # (B, K, 1)
-    path = torch.cat(_trace_back(best_end, back_pointers), 2)  # (B, K, S): frames
+    path = torch.cat([frames.gather(2, best_end) for frames in paths], 2)  # (B, K, S): frames
 
     # Score it by log odds, log p - log(1 - p), which stay exact where p itself rounds to 0 or 1.
-    scenes = torch.arange(len(logits), device=logits.device)[:, None, None]
+    scenes = torch.arange(n_scenes, device=logits.device)[:, None, None]
     on_path = logits[scenes, path]  # (B, K, S, classes)
     classes = torch.arange(n_classes, device=logits.device)
     is_own = classes == by_state(classes, n_states)[..., None]  # (K, S, classes)
     own = on_path.where(is_own, 0).sum(3)
     others = on_path.masked_fill(is_own, -math.inf).logsumexp(3)
     log_odds = own - others  # (B, K, S)
+    log_score = F.logsigmoid(log_odds).mean(2)
 
-    miss = -F.logsigmoid(log_odds).mean(2)  # -log score
-    false_alarm = -_log_one_minus_score(log_odds)
+    # For log(1 - score): once every state is certain, raising all the log odds by x lowers it by x. Take that part out.
+    excess = (log_odds.detach().amin(2) - CERTAIN_LOG_ODDS).relu()
+    log_lowered_score = F.logsigmoid(log_odds - excess[..., None]).mean(2)
+    false_alarm = excess - torch.log(-torch.expm1(log_lowered_score))
+
     said = spoken(labels, n_classes, n_states)  # (B, K)
-    return torch.where(said, miss, FALSE_ALARM_WEIGHT * false_alarm).sum(1).mean()
-
-
-def _log_one_minus_score(log_odds: Tensor) -> Tensor:
-    """log(1 - the geometric mean of sigmoid(log_odds)) over the last axis, however near to 1 that mean is."""
-    # Once every state is certain, raising all the log odds by x lowers the result by x. So take that part out.
-    excess = (log_odds.detach().amin(-1, keepdim=True) - CERTAIN_LOG_ODDS).clamp(min=0)
-    log_score = F.logsigmoid(log_odds - excess).mean(-1)
-    return torch.log(-torch.expm1(log_score)) - excess.squeeze(-1)
+    return torch.where(said, -log_score, FALSE_ALARM_WEIGHT * false_alarm).sum() / n_scenes

@@ -10,9 +10,7 @@ import numpy as np
 
 from .. import audio, checkpoint, pretrained
 from ..data.corpus import Corpus, Utterance, each_usable, read_corpus
-from ..data.kws.keywords import signature
-from ..data.kws.labels import is_unlabelled, keywords_in, plain
-from ..data.kws.repeats import is_one_word, split_repeats
+from ..data.kws.recordings import is_one_word, is_unlabelled, keywords_in, plain, signature, split_repeats
 from ..errors import InputError, say, warn
 from ..features import MelSettings
 from ..metrics import rate_interval, share_interval

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from .. import audio
-from ..data.kws.frontend import row_span, rows, without_dead_channels
+from ..data.kws.frontend import frame_span, input_frames, without_dead_channels
 from ..features import MelSettings
-from ..models.dfsmn import DFSMN, MAX_GAP_ROWS, by_state, keyword_scores
+from ..models.dfsmn import DFSMN, MAX_GAP, by_state, keyword_scores
 
 HOLD_FRAMES = 4  # a peak must beat the scores of this many frames on each side
 IMPOSSIBLE = -1e4  # the log posterior of frames outside the stream
@@ -31,7 +31,7 @@ class Peak(NamedTuple):
 
 def history_frames(n_states: int) -> int:
     """The earlier frames that a peak depends on: the longest keyword, and those that it must beat on both sides."""
-    return (n_states - 1) * MAX_GAP_ROWS + 2 * HOLD_FRAMES
+    return (n_states - 1) * MAX_GAP + 2 * HOLD_FRAMES
 
 
 def decode(log_posteriors: Tensor, n_states: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -70,7 +70,7 @@ class PeakStream:
         self.rate = rate
         self.channels = 1  # until audio comes
         self.heard_s = 0.0
-        self._hop, self._span = row_span(settings)
+        self._hop, self._span = frame_span(settings)
         self._resampler = audio.Resampler(rate, settings.rate)
         self._held: list[np.ndarray] = []  # the samples that the next frame begins with
         self._cache: list[Tensor] = []
@@ -109,7 +109,7 @@ class PeakStream:
         if not n_frames:
             return []
         # Not in inference mode: the window and filters are cached, and a later caller may need gradients through them.
-        features = rows(torch.from_numpy(samples.T), self.settings)  # (T, C, F)
+        features = input_frames(torch.from_numpy(samples.T), self.settings)  # (T, C, F)
         features = without_dead_channels(features, self.settings)
         return self._peaks(self._advance(features, real=1.0), floor)
 
