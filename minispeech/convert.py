@@ -23,7 +23,7 @@ from .models.cpc import Encoder
 from .models.vc import Decoder, fill_pitch
 from .models.vocoder import upsample
 from .vad import level_db
-from .vocode import cents_apart, choose_vocoder, means, mono_at, openings
+from .vocode import cents_apart, choose_vocoder, means, openings
 
 PIECE_S = (10, 20, 25)  # audio that is longer than the last is cut at its quietest moment between the other two
 LEVEL_S = 0.128  # levels are measured over this, so that a click counts for little
@@ -75,7 +75,7 @@ class Converter:
     ) -> Iterator[np.ndarray]:
         """The same for a recording that arrives in blocks, in constant memory. `loudest` is its `loudest_db`."""
         target = speaker_id(speaker, self.speakers)
-        for piece in _pieces(mono_at(waves, rate, self.rate), self.rate):
+        for piece in _pieces(audio.mono_at(waves, rate, self.rate), self.rate):
             yield self._convert_piece(piece, target, loudest)
 
     @torch.no_grad()
@@ -116,7 +116,7 @@ class Converter:
 def loudest_db(waves: Iterable[np.ndarray], rate: int) -> float:
     """The highest level of a recording, which tells a piece with faint speech from one with only a breath."""
     size = round(LEVEL_S * rate)
-    return max(float(level_db(wave, size).max(initial=-120)) for wave in mono_at(waves, rate, rate))
+    return max(float(level_db(wave, size).max(initial=-120)) for wave in audio.mono_at(waves, rate, rate))
 
 
 def _pieces(waves: Iterable[np.ndarray], rate: int) -> Iterator[np.ndarray]:

@@ -66,8 +66,7 @@ class UnitEncoder:
     ) -> Encoding:
         """Encode a recording that arrives in blocks. Only its mels and the result are ever held whole."""
         rate = audio.as_rate(rate)
-        mono = audio.mono_stream(audio.as_wave(wave, rate) for wave in waves)
-        blocks = features(audio.resampled(mono, rate, RATE), self._kind)
+        blocks = features(audio.mono_at(waves, rate, RATE), self._kind)
 
         model = self._model
         units, contexts, continuous = [], [], []

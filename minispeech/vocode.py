@@ -112,7 +112,7 @@ class Vocoder:
 
         def counted() -> Iterator[np.ndarray]:
             nonlocal owed
-            for wave in mono_at(waves, rate, self.rate):
+            for wave in audio.mono_at(waves, rate, self.rate):
                 owed += len(wave)
                 yield wave
 
@@ -173,12 +173,6 @@ class Vocoder:
             fade = (join - torch.arange(shared).to(wave)) / (FADE_FRAMES * model.hop) + 0.5
             wave[:, :shared].lerp_(before.wave, fade.clamp(0, 1))
         return Block(wave, phase, noise)
-
-
-def mono_at(waves: Iterable[np.ndarray], rate: int, new_rate: int) -> Iterator[np.ndarray]:
-    """A user's blocks, checked, mixed to mono and resampled."""
-    mono = audio.mono_stream(audio.as_wave(wave, rate) for wave in waves)
-    return audio.resampled(mono, audio.as_rate(rate), new_rate)
 
 
 def choose_vocoder(

@@ -43,7 +43,7 @@ def default_folder() -> Path:
 
 def read_sound(utterance: Utterance, rate: int, min_seconds: float = 0.1) -> np.ndarray:
     """An utterance's mono wave, or an InputError that says why it is no use for training."""
-    wave = audio.read_span(utterance.path, rate, utterance.start_s, utterance.end_s)
+    wave, _ = audio.read(utterance.path, rate, start_s=utterance.start_s, end_s=utterance.end_s, must_fit=True)
     seconds = len(wave) / rate
     if not seconds or seconds < min_seconds:
         raise InputError(f"{utterance.path}: too short ({seconds:.2f} s; {min_seconds:g} s is needed)")
