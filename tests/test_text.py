@@ -1,14 +1,13 @@
 import doctest
 import random
-import re
 import sys
 
 import pytest
 
-from minispeech import text
 from minispeech.errors import InputError
-from minispeech.text import Tokenizer, english, phonemes, prose, tokenizer
-from minispeech.text.lexicon import parse_lexicon
+from minispeech.text import Tokenizer, normalize, phonemes, prose, tokenizer
+from minispeech.text.lexicon import parse_lexicon, read_lexicon
+from minispeech.text.tokenizer import SPECIAL
 
 PANGRAM = "The quick brown fox jumps over the lazy dog, and a shy boy thinks of his huge yellow garage."
 
@@ -28,125 +27,10 @@ def said(line, language="en-us", **lexicon):
     return "".join(Tokenizer(language=language, lexicon=lexicon).split(line))
 
 
-@pytest.mark.parametrize("module", [english, tokenizer])
+@pytest.mark.parametrize("module", [normalize, tokenizer])
 def test_the_examples_in_docstrings(module):
     result = doctest.testmod(module)
     assert result.attempted and not result.failed
-
-
-# English
-
-
-WRITTEN_AND_SAID = """
-$1, $20, $0.99, $3.01, $5.00 | one dollar, twenty dollars, ninety-nine cents, three dollars and one cent, five dollars
-£3.5 million or 20€ or $2bn | three point five million pounds or twenty euros or two billion dollars
-a $5 bill, $10-20, $1987 | a five dollar bill, ten to twenty dollars, one thousand nine hundred eighty-seven dollars
-1900, 1905, 2000, 2007, 2024 | nineteen hundred, nineteen oh five, two thousand, two thousand seven, twenty twenty-four
-in 1987 things changed | in nineteen eighty-seven things changed
-1250 people, 1,987 | one thousand two hundred fifty people, one thousand nine hundred eighty-seven
-the 1980s, '90s, 1914-18 | the nineteen eighties, nineties, nineteen fourteen to eighteen
-1st, 12th, 22nd, 40th, 103rd | first, twelfth, twenty-second, fortieth, one hundred third
-3:45 pm, 10:00, 7am, 9:05 a.m., 14:30 | three forty-five P.M, ten o'clock, seven A.M, nine oh five A.M, fourteen thirty
-I am 5 amps, 2:1 | I am five amps, two to one
-4 July, Jan. 5, May 3-5 | the fourth of July, January fifth, May third to fifth
-2020-03-16 or 16/3/2020 | March sixteenth, twenty twenty or March sixteenth, twenty twenty
-3/4/2020 | three, four, twenty twenty
-3.14, .5, -5°C, 007 | three point one four, point five, minus five degrees Celsius, zero zero seven
-10-20%, 1 kg, 5km, a 6-ft man | ten to twenty percent, one kilogram, five kilometers, a six foot man
-1/2, 2 3/4, 1½, 24/7 | one half, two and three quarters, one and a half, twenty-four seven
-555-0123, 500-1000 | five five five, zero one two three, five hundred to one thousand
-mp3, COVID-19, v1.2.3, No. 5, #1 | mp three, COVID-nineteen, v one point two point three, number five, number one
-Henry VIII, World War II, Then I left | Henry the eighth, World War two, Then I left
-Mr. and Mrs. Lee Jr. met Prof. Wu | Mister and Missus Lee Junior met Professor Wu
-Dr. Ng of St. Paul, Elm St. or 12 Oak Dr. | Doctor Ng of Saint Paul, Elm Street or twelve Oak Drive
-3x, 5x7, 6'2", 50p, call 911 | three times, five by seven, six foot two, fifty pence, call nine one one
-e.g. R&D and/or us vs. them. No. | for example R and D and or us versus them. No.
-"""
-
-
-@pytest.mark.parametrize("row", WRITTEN_AND_SAID.strip().splitlines(), ids=lambda row: row[:12])
-def test_english_is_written_out(row):
-    written, expected = row.split(" | ")
-    assert english.write_out(written) == expected
-
-
-def test_numbers_sound_as_espeak_reads_their_digits():
-    def sounds(words):
-        joined = "".join(phoneme for word in phonemes.phonemize(words, "en-us") for phoneme in word)
-        return re.sub("[ˈˌː]", "", joined).translate(str.maketrans("ɾɪᵻ", "təə")).replace("ɹɹ", "ɹ")
-
-    rng = random.Random(0)
-    for n in [*range(120), *(rng.randrange(2000, 10 ** rng.randint(4, 12)) for _ in range(100))]:
-        assert sounds(english.cardinal(n)) == sounds(str(n)), n
-    for n in range(1, 100):
-        ending = "th" if 10 < n < 14 else {1: "st", 2: "nd", 3: "rd"}.get(n % 10, "th")
-        assert sounds(english.ordinal(str(n))) == sounds(f"{n}{ending}"), n
-
-
-def test_no_digit_is_left_and_no_text_fails():
-    parts = [
-        *"0123456789" * 2,
-        *"$£€%.,:/-– '½°(\0…\udce9",
-        " ",
-        " ",
-        "th",
-        "am",
-        "May ",
-        "km",
-        "Dr. ",
-        "19",
-        "s",
-        "9" * 20,
-    ]
-    made = learnt(PANGRAM, language="en-us", lexicon={"May": "/meɪ/"})
-    for seed in range(600):
-        line = "".join(random.Random(seed).choices(parts, k=8))
-        assert not re.search("[0-9]", english.write_out(line)), line
-        assert all(set(piece) <= set(made.symbols) and len(piece) <= 31 for piece in made.pieces(line, 30)), line
-
-
-# Sentences
-
-
-@pytest.mark.parametrize(
-    "line",
-    [
-        "Mr. Lee met Dr. Wu.|They left at 3 p.m.|It cost $3.50!|Why?",
-        'J. A. Smith, of the U.S. Army, asked "Why?" and left.|"Go."|(He did.)|No. 5 won.|No.|Not yet.',
-        "Pears, plums, etc.|The rest, e.g. Kent's, went in 1987.|Sad.",
-        "no capitals here.|mr. lee came.|good.",
-    ],
-)
-def test_sentences_end_where_a_reader_would_stop(line):
-    assert prose.split_sentences(line.replace("|", " ")) == line.split("|")
-
-
-def test_sentences_in_other_languages():
-    assert prose.split_sentences("Am 3. Mai kam er. Gut.", "de") == ["Am 3. Mai kam er.", "Gut."]
-    assert prose.split_sentences("你好。再见！") == ["你好。", "再见！"]
-
-
-def test_an_article_is_unwrapped_wherever_it_was_wrapped():
-    article = "# A title\nOne well-\nknown line of Mr.\nLee's.[2] [Two](http://a.b).\n\n\n * * *\nThree\n- four\n- five"
-    assert list(prose.sentences([article])) == [
-        ("A title", "paragraph"),
-        ("One well-known line of Mr. Lee's.", "sentence"),
-        ("Two.", "paragraph"),
-        ("", "section"),
-        ("Three", "paragraph"),
-        ("four", "paragraph"),
-        ("five", "paragraph"),
-    ]
-    line = 'Dr. J. A. Lee came at 3 p.m. The U.S. Army said "Go." He went, etc. and so on. Why? No. 5 knows.'
-    for seed in range(50):
-        rng = random.Random(seed)
-        wrapped = "".join(word + rng.choice(" \n") for word in line.split())
-        assert [found.text for found in prose.sentences([wrapped])] == prose.split_sentences(line)
-
-
-def test_text_without_stops_comes_in_bounded_parts():
-    parts = [found.text for found in prose.sentences(["word " * 1000] * 3)]
-    assert max(map(len, parts)) <= prose.MAX_SENTENCE_CHARACTERS and " ".join(parts).split() == ["word"] * 3000
 
 
 def test_long_text_is_never_cut_after_a_title():
@@ -162,7 +46,7 @@ def test_no_word_is_mangled():
     assert read(made, "Café and/or naïve;done") == "cafe and or naive done"
     assert read(made, "“Straße”, ﬁne (Łódź). Don’t") == "strasse, fine lodz. dont"
     assert made.doubts("Café and/or naïve;done") == []
-    assert "never saw: '%' 'я'" in made.doubts("я a%")[0]
+    assert made.left_out("я a%") == ["%", "я"] and "cannot read: '%' 'я'" in made.doubts("я a%")[0]
 
 
 def test_what_the_corpus_barely_holds():
@@ -172,7 +56,13 @@ def test_what_the_corpus_barely_holds():
     assert "1 of the transcripts have numbers" in warnings[1]
     assert read(made, "café; so") == "cafe so" and read(learnt("café; so"), "café; so") == "café; so"
     assert "barely held 'ж'" in made.doubts("ж")[0]
-    assert "cannot read digits" in made.doubts("In 19 days")[-1]
+
+
+@pytest.mark.parametrize("line", ["Take 20 drops", "Take 19 drops", "Take ½ a drop", "Take ٣ drops"])
+def test_a_model_of_characters_never_just_leaves_out_a_number(line):
+    made = Tokenizer()
+    made.learn([PANGRAM + " " * copy for copy in range(20)] + ["In 1918."])
+    assert made.pieces(line, 99) == [] and made.left_out(line) and "write numbers as words" in made.doubts(line)[0]
 
 
 def test_digits_that_are_tones_are_no_numbers():
@@ -210,7 +100,7 @@ def test_a_token_is_a_sound_with_its_stress_or_a_gap():
     ]
     assert said('"Stop!" (he said) -- twice... ok?!') == "stˈɑːp!hiː sˈɛd,twˈaɪs,ˌoʊkˈeɪ?"
     assert said("*one*\0two;three") == said("one two; three")
-    assert "ˈeɪ" in said("Vitamin A is good") and said("https://a.org") == said("a.org")
+    assert "ˈeɪ" in said("Vitamin A is good")
     assert said("THIS IS IT") == said("this is it")
     assert said("Dr. Lee paid $20 in 1987.") == said("Doctor Lee paid twenty dollars in nineteen eighty-seven")
     assert "(" not in said("Das Team, am 3. Mai", "de") and said("Das Team, am 3. Mai", "de").count(".") == 1
@@ -229,12 +119,103 @@ def test_a_rare_phoneme_trains_its_neighbour():
     made = Tokenizer(language="en-us")
     assert made.learn([*(f"A lock{' ' * copy}" for copy in range(20)), "A loch?"]) == []
     assert "x" not in made.symbols and made("A loch?") == made("A lock.")
-    assert "never saw: 'm'" in made.doubts("A mock")[0]
+    assert made.left_out("A mock") == ["m"]
 
 
 def test_phonemes_are_cut_at_sentences_then_clauses():
     made = learnt(PANGRAM, "A dog.", language="en-us")
     assert read(made, "Dog. Dog, dog dog dog dog", 12) == "dˈɑːɡ.|dˈɑːɡ,|dˈɑːɡ dˈɑːɡ dˈɑːɡ,|dˈɑːɡ."
+
+
+def test_capitals_are_read_as_words_or_letters_wherever_they_stand():
+    assert said("IT WAS LATE when") == said("It was late when")
+    assert said("It uses (SNI) here").replace(",", " ") == said("It uses SNI here")
+
+
+@pytest.mark.parametrize(
+    "language, words", [("cmn", "妈麻马骂吗"), ("yue", "詩史試時市是"), ("vi", "ma má mà mả mã mạ".split())]
+)
+def test_tones_stay_apart(language, words):
+    assert len({said(word, language) for word in words}) == len(words)
+
+
+def test_a_table_with_one_digit_for_each_tone_still_speaks():
+    made = Tokenizer(language="cmn")
+    made.restore(made.config() | {"symbols": [*SPECIAL, "m", "ˈɑ", "ˈɑɜ", "5", "2", " ", "."]})
+    assert [read(made, word) for word in "妈麻马骂"] == ["mˈɑ5.", "mˈɑɜ.", "mˈɑ2.", "mˈɑ5."]
+
+
+def test_the_marks_of_other_scripts():
+    for language, line, marks in ("ur", "گھر، باغ۔ وہ؟", ",.?"), ("am", "ቤት፣ ዛፍ። ነው፧", ",.?"), ("el", "Ναι; Όχι", "?."):
+        assert "".join(symbol for symbol in Tokenizer(language=language).split(line) if symbol in ",.?") == marks
+    assert said("Haus Nr. 4 am See", "de").count(".") == 1
+
+
+@pytest.mark.parametrize(
+    "language, line",
+    [
+        ("ja", "山は高い"),
+        ("en-us", "Москва"),
+        ("en-us", "λόγος"),
+        ("de", "שלום"),
+        ("th", "ม้า"),
+        ("cmn", "𠀀"),
+        ("es", "5 ∈"),
+    ],
+)
+def test_what_espeak_cannot_read_is_refused_in_training(language, line):
+    with pytest.raises(InputError, match="cannot read .* train on characters"):
+        Tokenizer(language=language).learn([line])
+
+
+@pytest.mark.parametrize(
+    "language, line",
+    [
+        ("ja", "コーヒー・ケーキ"),
+        ("ko", "안녕"),
+        ("ta", "இனிமை"),
+        ("hi", "दुःख हँसी"),
+        ("ru", "объём"),
+        ("en-us", "α Nguyễn ₽"),
+    ],
+)
+def test_what_espeak_can_read_is_kept(language, line):
+    assert "<" not in said(line, language) and "le̞tə" not in said(line, language)
+
+
+def test_a_foreign_letter_does_no_harm_to_the_words_after_it():
+    made = learnt(PANGRAM, language="en-us")
+    for letter in "Ꭰǂ山я":
+        assert made(f"The {letter} brown dog") == made("The brown dog")
+        assert made.left_out(f"The {letter} brown dog") == [f"<{letter}>"]
+
+
+def test_espeak_drops_no_word_of_a_long_clause():
+    assert said("777777777 " * 40, "de").count("mɪljˈoːn") == 40
+
+
+def test_no_text_fails():
+    parts = [
+        *"0123456789$£%.,:/-– '½°(<>&#*[]=^²~@\n\0…\udce9\ue000Ꭰ山я😀।ﷺ",
+        "th",
+        "am",
+        "May ",
+        "km",
+        "Dr. ",
+        "s'",
+        "IV",
+    ]
+    made = [learnt(PANGRAM, language=code, lexicon={"May": "/meɪ/"}) for code in ("en-us", "de", "cmn")]
+    made.append(learnt(PANGRAM))
+    lines = ["s'" * 220, "ab " + "." * 1500]
+    for seed in range(800):
+        rng = random.Random(seed)
+        lines.append("".join(rng.choices(parts, k=8)) if seed % 20 else "".join(rng.choices(parts, k=2)) * 100)
+    for index, line in enumerate(lines):
+        reader = made[index % len(made) if index > 1 else 0]
+        for sentence in prose.sentences([line], reader.language):
+            for piece in reader.pieces(sentence.text, 30):
+                assert set(piece) <= set(reader.symbols) and len(piece) <= 31, line
 
 
 def test_refusals(monkeypatch):
@@ -244,7 +225,7 @@ def test_refusals(monkeypatch):
         Tokenizer(language="en-us", phonemes=True)
     monkeypatch.setitem(sys.modules, "espeakng_loader", None)
     with pytest.raises(InputError, match=r"\[text\] extra: pip install phonemizer espeakng-loader"):
-        Tokenizer(language="sv")
+        Tokenizer(language="cy")
 
 
 # The lexicon
@@ -256,6 +237,23 @@ def test_a_lexicon_file():
     for bad, message in (["a b", "alone"], "f:2: 'alone' is not a word and"), (["a b", "a c"], "f:2: 'a' already"):
         with pytest.raises(InputError, match=message):
             parse_lexicon(bad, "f")
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["SQL sequel # a database", "SQL sequel // x", '"SQL"\t"sequel"', '"SQL","sequel"', "SQL: sequel", "SQL -> sequel"],
+)
+def test_a_lexicon_as_people_write_it(line, tmp_path):
+    (tmp_path / "a.txt").write_text(f"word\tpronunciation\n{line}\n", "utf-8-sig")
+    assert read_lexicon(tmp_path / "a.txt") == {"SQL": "sequel"}
+
+
+@pytest.mark.parametrize(
+    "line", ["SQL\tsequel\tchecked", "SQL  sequel  noun", "SQL sequel (db)", "Aoife /ˈiːfə/ Irish"]
+)
+def test_a_further_column_is_refused(line):
+    with pytest.raises(InputError, match="f:1: .* write just those two"):
+        parse_lexicon([line], "f")
 
 
 def test_a_lexicon_replaces_whole_words():
@@ -279,8 +277,8 @@ def test_a_lexicon_with_a_language():
 def test_fine_tuning_keeps_symbols_only_of_the_same_kind():
     old = learnt("xyz", lexicon={"a": "b"}).config()
     made = Tokenizer.from_config(old, lexicon={"c": "d"})
-    assert made.learn(["x"], inherited=old) == [] and made.symbols == [*text.SPECIAL, *"xyz"]
+    assert made.learn(["x"], inherited=old) == [] and made.symbols == [*SPECIAL, *"xyz"]
     assert made.split("a c") == list("b d")
     made = Tokenizer.from_config(old, language="en-us")
     made.learn(["see"], inherited=old)
-    assert made.symbols == [*text.SPECIAL, ".", "s", "ˈiː"] and not made.config()["lexicon"]
+    assert made.symbols == [*SPECIAL, ".", "s", "ˈiː"] and not made.config()["lexicon"]

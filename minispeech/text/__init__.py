@@ -1,15 +1,15 @@
 """From written text to the tokens of a text-to-speech model.
 
-`prose` finds the sentences. In each, `lexicon` overrides words, `english` writes out numbers, and `phonemes` or
-`symbols` turns the words into symbols. `Tokenizer` runs those steps and gives each symbol its id.
+`prose` cleans the text and finds its sentences. In each, `lexicon` overrides words, `normalize` writes out numbers and
+signs, and `pronounce` gets `phonemes` for the words. `Tokenizer` runs those steps and gives each symbol its id.
 """
 
-from .symbols import SPECIAL as SPECIAL
-from .symbols import nfc as nfc
-from .symbols import pieces as pieces
-from .symbols import speakable as speakable
-from .symbols import split_symbols as split_symbols
-from .symbols import tidy as tidy
-from .tokenizer import Tokenizer
+import unicodedata
 
-__all__ = ["Tokenizer"]
+from .prose import tidy as tidy
+from .tokenizer import Tokenizer as Tokenizer
+from .tokenizer import speakable as speakable
+
+
+def nfc(text: str) -> str:
+    return unicodedata.normalize("NFC", text)

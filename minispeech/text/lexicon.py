@@ -3,48 +3,59 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 
-from ..errors import InputError
-from .symbols import PLAIN, lower, tidy
+from ..errors import InputError, read_lines
+from .prose import clean, tidy
 
-# IPA's own letters and marks. Schwa is left out, since it is also a letter of Azerbaijani.
-IPA_LETTER = re.compile(r"[ɐ-ɘɚ-ʯˈˌː]")
-ARPABET = re.compile(r"(?=.*[A-Z][012])([A-Z]{1,2}[012]?( |$))+")
+PLAIN = str.maketrans("‘’“”„«»–—", '\'\'"""""--')  # typographic marks
+# Slashes, or IPA's own letters and marks. Schwa is left out, since it is also a letter of Azerbaijani.
+IPA = re.compile(r"^/.+/$|[ɐ-ɘɚ-ʯˈˌː]")
 # "don't" holds neither "don" nor "t", but "Don's" holds "Don".
 AT_APOSTROPHE = re.compile(r"(?<=\w)'(?!s\b)\w|(?<=\w')\w")
 
+COMMENT = re.compile(r"(?:^|\s)(?:#(?!\d)|//|;|-- ).*|^#.*")  # but #1 is a pause among Mandarin phonemes
+ENTRY = re.compile(
+    r"""(?: ["“]([^"”]+)["”] \s*[\s|=,;:] | '([^']+)' \s*[\s|=,;:]  # a word or a phrase in quotes,
+        | ([^\t|=→]+?) (?:[\t|→]|=>?|->)                             # or before a separator,
+        | (\S+?) [,;:]? \s (?:[-–—:]\s)? )                           # or the first word
+        \s* (["“'])? (/[^/]+/ | \[[^]]+] | (?:(?!\s\s|\#[a-z])[^\t|=,;"“”/()\[\]])+?) (?(5)["”']?)""",
+    re.VERBOSE,
+)
+HEADER = re.compile(r"(?i)(word|term|grapheme)s?\W+(pronunciation|respelling|ipa|phoneme|say)\w*\W*")
 
-def is_ipa(pronunciation: str) -> bool:
-    return re.fullmatch(r"/.+/", pronunciation) is not None or IPA_LETTER.search(pronunciation) is not None
+
+def lower(text: str, dotless_i: bool = False) -> str:
+    """Lower case. Turkish pairs I with ı and İ with i; `str.lower` gives i for both, and a stray dot for İ."""
+    if dotless_i:
+        text = text.replace("I", "ı")
+    return text.replace("İ", "i").lower()
 
 
 def parse_lexicon(lines: Iterable[str], source: object) -> dict[str, str]:
-    """Lines of `word pronunciation`. After a tab, | or = in place of that space, the word may be a phrase."""
+    """Lines of `word pronunciation`. In quotes, or before a tab, | or =, the word may be a phrase."""
     entries: dict[str, str] = {}
     for number, line in enumerate(lines, 1):
-        line = line.strip()
-        if not line or line.startswith(("#", ";;;")):
+        line = COMMENT.sub("", line).strip()
+        if not line or HEADER.fullmatch(line):
             continue
-        cells = re.split(r"[\t|=]", line, maxsplit=1)
-        if len(cells) < 2:
-            cells = line.split(maxsplit=1)
-        cells = [tidy(cell) for cell in cells]
-        if len(cells) < 2 or not all(cells):
-            raise InputError(f"{source}:{number}: {line[:40]!r} is not a word and how to say it; write both")
-        word, pronunciation = cells
-        if entries.setdefault(word, pronunciation) != pronunciation:
+        entry = ENTRY.fullmatch(line)
+        if not entry:
+            raise InputError(f"{source}:{number}: {line[:40]!r} is not a word and how to say it; write just those two")
+        *forms, _, said = map(tidy, entry.groups(""))
+        word = "".join(forms)
+        if entries.setdefault(word, said) != said:
             raise InputError(f"{source}:{number}: {word!r} already has another pronunciation; keep one of the two")
     return entries
 
 
-def merge_lexicons(old: Mapping[str, str], new: Mapping[str, str]) -> dict[str, str]:
-    """The entries of both. Where both have a word, in whatever case, the new one counts."""
-    replaced = {lower(word) for word in new}
-    return {word: said for word, said in old.items() if lower(word) not in replaced} | dict(new)
+def read_lexicon(path: str | Path) -> dict[str, str]:
+    """The words of a --lexicon file, each with its pronunciation."""
+    return parse_lexicon(read_lines(Path(path)), path)
 
 
-def _joined(text: str, index: int) -> bool:
-    """Whether `index` lies inside a word. Chinese and Japanese have no spaces, so their words may end anywhere."""
+def _inside_word(text: str, index: int) -> bool:
+    """Chinese and Japanese have no spaces, so their words may end anywhere."""
     if not 0 < index < len(text):
         return False
     if AT_APOSTROPHE.match(text, index):
@@ -58,29 +69,23 @@ class Lexicon:
 
     def __init__(self, entries: Mapping[str, str], dotless_i: bool = False) -> None:
         self.dotless_i = dotless_i
-        self.exact = {tidy(word).translate(PLAIN): said for word, said in entries.items()}
+        self.exact = {tidy(clean(word)).translate(PLAIN): said for word, said in entries.items()}
         self.caseless = {lower(word, dotless_i): said for word, said in self.exact.items()}
-        self.lengths = sorted({len(word) for word in self.exact}, reverse=True)
-
-    def _entry_at(self, text: str, start: int) -> tuple[str, str] | None:
-        for length in self.lengths:
-            word = text[start : start + length]
-            plain = word.translate(PLAIN)
-            said = self.exact.get(plain) or self.caseless.get(lower(plain, self.dotless_i))
-            if said and not _joined(text, start + len(word)):
-                return word, said
-        return None
+        self.lengths = sorted(set(map(len, self.exact)) - {0}, reverse=True)
 
     def split(self, text: str) -> Iterator[tuple[str, str | None]]:
         """The text in stretches: (a word, its pronunciation), or (what lies between such words, None)."""
         text = text.replace("’", "'")
-        done = position = 0
-        while self.lengths and position < len(text):
-            entry = None if _joined(text, position) else self._entry_at(text, position)
-            if entry is None:
-                position += 1
+        done = 0
+        for start in range(len(text) if self.lengths else 0):
+            if start < done or _inside_word(text, start):
                 continue
-            yield text[done:position], None
-            yield entry
-            done = position = position + len(entry[0])
+            for length in self.lengths:
+                word = text[start : start + length].translate(PLAIN)
+                said = self.exact.get(word) or self.caseless.get(lower(word, self.dotless_i))
+                if said and not _inside_word(text, start + len(word)):
+                    yield text[done:start], None
+                    yield word, said
+                    done = start + len(word)
+                    break
         yield text[done:], None

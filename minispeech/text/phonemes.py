@@ -4,11 +4,12 @@ A symbol is one sound with its stress and length, such as `ˈeɪ`, `iː` or `tʃ
 so a stress or length mark with no sound of its own would take frames from its neighbours.
 """
 
+import ctypes
 import functools
 import re
 import threading
 import unicodedata
-from collections.abc import Container, Iterator
+from collections.abc import Container, Sequence
 from typing import Any
 
 from ..errors import InputError, optional
@@ -23,15 +24,33 @@ IPA_SPELLINGS = str.maketrans(
     {"g": "ɡ", "'": "ˈ", ":": "ː", "ʧ": "tʃ", "ʤ": "dʒ", "ɝ": "ɜː", "ɫ": "l", "\u0361": "", "\u032f": ""}
 )
 # Each sound, then those that can stand in for it, nearest first.
-SIMILAR = {
+SIMILAR: dict[str, Sequence[str]] = {
     group[0]: group[1:]
     for group in (
         "aɑæʌ äaɑ æaɛ ɐəʌa ɑaɔ ɒɑɔo ʌəɐa əʌɐe ɘə ɚəɜ ɜɚəe eɛɪ ɛeæ iɪ ɪie ᵻɪə ɨɪi oɔʊ ɔoɑ ɤʌo uʊ ʊuo ʉu ɯuʊ ɵəo yui ʏyʊ "
         "øɜe œøɜɛ rɹɾʁ ɹrɾʁ ɾrɹd ʁɹrɾ ʀʁɹr ɽɾr ɻɹr xkh χxk çhʃ ɣɡ ħh ɦh hx ʔt ʕʔ qk ckt ɟɡ ʈt ɖd βbv ɸf ʋvw wvu ʍw "
-        "ɥwj ʝj ji θts ðdz ʒʃz ʃs ʂʃ ʐʒ ɕʃ ʑʒ zs ɬl ɭl ʎlj ɲn ɳn ŋn ɴn ɱm"
+        "ɥwj ʝj ji θts ðdz ʒʃz ʃs ʂʃ ʐʒ ɕʃ ʑʒ zs ɬl ɭl ʎlj ɲn ɳn ŋn ɴn ɱm ɓb ɗd ɠɡ ʄɟɡ ɢɡ ɧʃx ɫl ɮl ʟl ɺɾl "
+        "ɰwɡ ʙb ɝɜɚ ɞɜə ɶœa ʜh ʡʔt ʢʔh ʦts ʣdz ʧʃ ʤʒ"
     ).split()
 }
+# Mandarin's tones, by their contours or, as plain espeak writes them, by their first digits.
+SIMILAR |= {"55": "5", "51": "5", "53": ["51", "5"], "214": "2", "21": ["214", "2"], "22": "21", "33": "1"}
+SIMILAR |= {"5": ["55", "51"], "2": ["214"]}
 SIMILAR |= {"?": ".", "!": ".", ";": ",", ":": ",", ",": " ", ".": ", "}
+
+MAX_WORD_CHARACTERS = 40  # espeak drops the end of a much longer word, or aborts the process
+MAX_PHONEMES = 500  # in one call; espeak drops what lies beyond about a thousand
+# espeak reads these scripts only in these languages. In others it names each letter, as in "Chinese letter".
+SCRIPTS = {
+    "CJK": "cmn yue",
+    "HIRAGANA": "ja",
+    "KATAKANA": "ja",
+    "ARABIC": "ar fa sd ug ur",
+    "HEBREW": "he",
+    "CYRILLIC": "ba be bg bs cv hr ka kk ky lfn ltg lv mk nog ru sr tt uk uz",
+}
+# espeak loses the tones that these write, and often the vowel with them: Thai, Burmese and Shan.
+LOST_TONES = re.compile("[\u0e48-\u0e4b\u1037\u1038\u1087-\u108a]")
 
 _LOCK = threading.Lock()  # espeak keeps its state in global variables
 
@@ -57,15 +76,52 @@ def _parts(phoneme: str) -> list[str]:
     return [*_parts(compound[1]), compound[2]] if compound else [phoneme]
 
 
+def _ipa(text: str, language: str) -> str:
+    """espeak's IPA, with _ between the phonemes of a word."""
+    engine = espeak(language)
+    with _LOCK:
+        ipa = engine.text_to_phonemes(text)
+        if not language.startswith("cmn"):
+            return ipa
+        # IPA has only the first digit of a tone's contour, so 55 and 51 are alike. espeak's own notation has it all.
+        notation = b""
+        rest = ctypes.pointer(ctypes.c_char_p(text.encode()))
+        while rest.contents.value is not None:
+            notation += engine._espeak.text_to_phonemes(rest, 1, ord("_") << 8)  # from UTF-8, with that separator
+    contours = iter(re.findall(r"(?<!\d)(?:[25]\d+|3[35])", notation.decode()))
+    # The rising tone, 35, is written ɜ. With no digit, it stays one symbol with its vowel.
+    return re.sub("[25]|ɜ(?!ː)", lambda tone: next(contours, tone[0]), ipa).replace("35", "ɜ")
+
+
+@functools.lru_cache(maxsize=65536)
+def can_read(character: str, language: str) -> bool:
+    """Whether espeak says this letter or sign, and neither gives its code point nor garbles the words after it."""
+    script, *_ = re.split("[ -]", unicodedata.name(character, ""))
+    code, *_ = language.split("-")
+    if code not in SCRIPTS.get(script, code).split() or LOST_TONES.match(character):
+        return False
+    if character.isalpha():
+        ipa = _ipa(character, language)
+        is_code_point = len(re.findall("_ ?_+", ipa)) >= 3  # "letter", then a pause before each hexadecimal digit
+        if is_code_point:
+            return False
+    alone = phonemize("7 7", language)
+    words = phonemize(f"{character} 7 7", language)
+    is_sign = unicodedata.category(character) in ("Sm", "Sc", "No") or character in "%‰°§"
+    return words[-1:] == alone[-1:] and not (is_sign and words == alone)
+
+
 @functools.lru_cache(maxsize=4096)  # a corpus is read several times as training starts
 def phonemize(clause: str, language: str) -> tuple[tuple[str, ...], ...]:
     """The phonemes of each word of a clause. espeak runs a few short words together, such as "of the"."""
-    with _LOCK:
-        ipa = espeak(language).text_to_phonemes(clause)
+    written = re.findall(rf"\S{{1,{MAX_WORD_CHARACTERS}}}", clause)
+    ipa = _ipa(" ".join(written), language)
+    if ipa.count("_") > MAX_PHONEMES and (half := len(written) // 2):
+        return phonemize(" ".join(written[:half]), language) + phonemize(" ".join(written[half:]), language)
     ipa = re.sub(r"\([\w-]+\)|-", "", ipa)  # (en) announces a foreign word, and - an unstressed French one
     ipa = re.sub(r"ɹ_+ɹ", "ɹ", ipa)  # between vowels espeak gives the r to both
     words = (tuple(part for phoneme in word.split("_") if phoneme for part in _parts(phoneme)) for word in ipa.split())
-    return tuple(word for word in words if word)
+    return tuple(filter(None, words))
 
 
 def parse_ipa(ipa: str, language: str) -> tuple[str, ...]:
@@ -86,12 +142,14 @@ def parse_ipa(ipa: str, language: str) -> tuple[str, ...]:
     return tuple(symbols)
 
 
-def _variants(stress: str, sound: str) -> Iterator[str]:
-    """The sound with its own stress and length, then with the others."""
-    other_length = sound.removesuffix("ː") if sound.endswith("ː") else sound + "ː"
-    for length in (sound, other_length):
-        for mark in (stress, "ˌ", "ˈ", ""):
-            yield mark + length
+def _variant(stress: str, sounds: Sequence[str], known: Container[str]) -> list[str] | None:
+    """The first of the sounds that is known with any stress or length. Its own stress and length come first."""
+    for sound in sounds:
+        for length in (sound, f"{sound}ː".removesuffix("ːː")):
+            for mark in (stress, "ˌ", "ˈ", ""):
+                if mark + length in known:
+                    return [mark + length]
+    return None
 
 
 def nearest_phonemes(symbol: str, known: Container[str]) -> list[str] | None:
@@ -101,8 +159,8 @@ def nearest_phonemes(symbol: str, known: Container[str]) -> list[str] | None:
     """
     stress = symbol[0] if symbol[0] in STRESSES else ""
     sound = symbol.removeprefix(stress)
-    if same := next((variant for variant in _variants(stress, sound) if variant in known), None):
-        return [same]
+    if same := _variant(stress, [sound], known):
+        return same
     decomposed = unicodedata.normalize("NFD", sound) if sound not in SIMILAR else sound
     letters = [letter for letter in decomposed if unicodedata.category(letter) in ("Ll", "Lo")]
     if letters and letters != [sound]:
@@ -110,5 +168,4 @@ def nearest_phonemes(symbol: str, known: Container[str]) -> list[str] | None:
             letters.insert(0, "ə")
         parts = [nearest_phonemes(letter, known) for letter in [stress + letters[0], *letters[1:]]]
         return [phoneme for part in parts for phoneme in part or ()] if all(parts) else None
-    similar = (variant for other in SIMILAR.get(sound, "") for variant in _variants(stress, other))
-    return next(([variant] for variant in similar if variant in known), None)
+    return _variant(stress, SIMILAR.get(sound, ""), known)

@@ -7,27 +7,51 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from ..errors import InputError
-from . import prose
-from .lexicon import ARPABET, Lexicon, is_ipa, merge_lexicons
+from .lexicon import IPA, PLAIN, Lexicon, lower
 from .phonemes import espeak, nearest_phonemes, parse_ipa
-from .pronounce import MARKS, pronounce
-from .symbols import SPECIAL, has_dotless_i, ordered, pieces, plainer_character, speakable, split_symbols, strip, tidy
+from .pronounce import MARKS, pronounce, without_accents
+from .prose import FULL_STOPS, LEADING, clean, split_sentences, tidy
 
-START, END = SPECIAL.index("<s>"), SPECIAL.index("</s>")
+SPECIAL = ("<pad>", "<s>", "</s>")
+START, END = 1, 2
 MIN_EXAMPLES = 20  # a symbol that the distinct transcripts hold less often is not learnt well
-NO_DIGITS = "a model of characters cannot read digits; write numbers as words, or train with --language"
 MAX_LISTED = 30
+NO_DIGITS = "a model of characters cannot read digits; write numbers as words, or train with --language"
 NUMBER = re.compile(r"(?<!\w)\d")  # the digit of "ni3" is a tone, and may well have been learnt
+ARPABET = re.compile(r"(?=.*[A-Z][012])([A-Z]{1,2}[012]?( |$))+")
+# The longest start of a text that ends a sentence, else a clause, else a word. Its last character only looks ahead.
+CUT = re.compile(rf".*[.!?…！？؟{FULL_STOPS}](?=.)|.*[,;:、，；：،-](?=.)|.* (?=.)|.*(?=.)")
+UNCUT = re.compile(rf"(?<![\w'])(?:{LEADING}|dr|st|[^\W\d])\. |[.!?,;:-](?=[!-~])")  # "mr. lee", "3.14"
 
 
-def _has_a_name(mark: str) -> bool:
-    """Whether a reader would say this mark aloud."""
-    return mark in "&%@#§" or unicodedata.category(mark[0])[0] == "S"
+def speakable(symbols: Iterable[str]) -> bool:
+    """Whether there is more than punctuation, spaces and control characters."""
+    return any(unicodedata.category(character)[0] not in "PZC" for character in "".join(symbols))
 
 
 def _listed(symbols: Sequence[str]) -> str:
     listed = " ".join(map(repr, symbols[:MAX_LISTED]))
-    return listed if len(symbols) <= MAX_LISTED else f"{listed} and {len(symbols) - MAX_LISTED} more"
+    return listed if len(symbols) <= MAX_LISTED else f"{listed} and more"
+
+
+def _has_dotless_i(text: str) -> bool:
+    """Whether a corpus is written as Turkish is. There ı is over half as common as i; a few names do not count."""
+    return len(re.findall("[ıİ]", text)) > len(re.findall("[iI]", text)) / 10
+
+
+def _plainer(character: str) -> str:
+    """What to read for a character that a model has not learnt: a letter without its accent, or a space for a mark."""
+    kind, _ = unicodedata.category(character)
+    if character == "'" or kind == "C":  # these sit inside a word, which a space would cut in two
+        return ""
+    return " " if kind in "PS" else without_accents(character)
+
+
+def _stripped(symbols: list[str]) -> list[str]:
+    """Without a space at either end."""
+    if symbols[:1] == [" "]:
+        symbols = symbols[1:]
+    return symbols[:-1] if symbols[-1:] == [" "] else symbols
 
 
 class Tokenizer:
@@ -56,18 +80,14 @@ class Tokenizer:
         self._entries = dict(lexicon or {})
         if language:
             espeak(language)  # a missing extra or an unknown code is refused at once
-        if not phonemes:
-            for word, said in self._entries.items():
-                self._check_entry(word, said)
+        for word, said in self._entries.items():
+            if not phonemes and ARPABET.fullmatch(said):
+                raise InputError(f"--lexicon: {word!r} is in ARPAbet; respell it, or with --language write /IPA/")
+            if language and IPA.search(said) and not parse_ipa(said, language):
+                raise InputError(f"--lexicon: {word!r} has no sounds in {said!r}; write IPA between the slashes")
+            if self._reads_characters and re.fullmatch(r"/.+/|.*[ˈˌ].*", said):
+                raise InputError(f"--lexicon: {word!r} is in IPA, but the model reads characters; respell it")
         self._adopt(SPECIAL, rare=(), dotless_i=False)
-
-    def _check_entry(self, word: str, said: str) -> None:
-        if ARPABET.fullmatch(said):
-            raise InputError(f"--lexicon: {word!r} is in ARPAbet; respell it, or with --language write /IPA/")
-        if self.language and is_ipa(said) and not parse_ipa(said, self.language):
-            raise InputError(f"--lexicon: {word!r} has no sounds in {said!r}; write IPA letters between the slashes")
-        if not self.language and re.fullmatch(r"/.+/|.*[ˈˌ].*", said):
-            raise InputError(f"--lexicon: {word!r} is in IPA, but the model reads characters; respell it")
 
     def _adopt(self, symbols: Sequence[str], rare: Iterable[str], dotless_i: bool) -> None:
         self.symbols = list(symbols)
@@ -88,14 +108,17 @@ class Tokenizer:
     ) -> "Tokenizer":
         """A tokenizer that reads text as a checkpoint's config says, unless the keywords say otherwise.
 
-        The words of `lexicon` are added to the config's. It has no table until `restore` or `learn` gives it one.
+        The words of `lexicon` join the config's, and replace them in whatever case. The config may be empty. There is
+        no table until `restore` or `learn` gives one.
         """
+        reading = (config.get("phonemes", False), config.get("language"))
         if not (phonemes or language):
-            phonemes = config.get("phonemes", False)
-            language = config.get("language")
-        reads_alike = (phonemes, language) == (config.get("phonemes"), config.get("language"))
-        kept = config.get("lexicon", {}) if reads_alike else {}
-        return cls(phonemes=phonemes, language=language, lexicon=merge_lexicons(kept, lexicon or {}))
+            phonemes, language = reading
+        old = config.get("lexicon", {}) if (phonemes, language) == reading else {}
+        new = dict(lexicon or {})
+        replaced = set(map(lower, new))
+        kept = {word: said for word, said in old.items() if lower(word) not in replaced}
+        return cls(phonemes=phonemes, language=language, lexicon=kept | new)
 
     def config(self) -> dict[str, Any]:
         """All that `from_config` and `restore` need, as plain data."""
@@ -110,12 +133,15 @@ class Tokenizer:
 
     def restore(self, config: Mapping[str, Any]) -> None:
         """Take the table of symbols from a checkpoint's config, in place of learning one."""
-        if config.get("language") != self.language:
-            raise InputError(
-                f"cannot resume, because language was {config.get('language')!r}, is now {self.language!r}. "
-                "Undo the change, or train in another folder"
-            )
         self._adopt(config["symbols"], config.get("rare_symbols", ()), config.get("dotless_i", False))
+
+    def check(self, text: str) -> None:
+        """Refuse a transcript that espeak cannot read whole: its audio would be trained against the wrong sounds."""
+        if self.language and (unread := re.findall("<(.)>", "".join(self.split(text)))):
+            raise InputError(
+                f"espeak-ng cannot read {_listed(unread)} in {text[:40]!r} with --language {self.language}; respell "
+                "such words (Japanese in kana), or train on characters without --language, or on your own --phonemes"
+            )
 
     def learn(self, texts: Iterable[str], *, inherited: Mapping[str, Any] | None = None) -> list[str]:
         """Make the table of symbols from transcripts, and give warnings of what they cannot teach.
@@ -123,53 +149,58 @@ class Tokenizer:
         The table keeps the symbols of the `inherited` config, for fine-tuning.
         """
         texts = sorted(set(texts))
-        inherited = inherited or {}
-        if bool(inherited.get("language")) != bool(self.language):  # the letter e is not the sound e
-            inherited = {}
-        old_symbols = set(inherited.get("symbols", ()))
-        self._adopt(SPECIAL, rare=(), dotless_i=self._reads_characters and has_dotless_i(texts))
+        old: set[str] = set()
+        learnt: set[str] = set()
+        if inherited and bool(inherited["language"]) == bool(self.language):  # the letter e is not the sound e
+            old = set(inherited["symbols"]).difference(SPECIAL)
+            learnt = old.difference(inherited["rare_symbols"])
+        self._adopt(SPECIAL, rare=(), dotless_i=self._reads_characters and _has_dotless_i("".join(texts)))
 
-        counts = Counter(symbol for text in texts for symbol in self.split(text))
-        learnt = {symbol for symbol, count in counts.items() if count >= MIN_EXAMPLES}
-        learnt |= old_symbols - set(inherited.get("rare_symbols", ()))
-        rare = (counts.keys() | old_symbols) - learnt
+        counts: Counter[str] = Counter()
+        for text in texts:
+            self.check(text)
+            counts.update(self.split(text))
+        learnt |= {symbol for symbol, count in counts.items() if count >= MIN_EXAMPLES}
+        rare = old.union(counts) - learnt
         if self.language:  # a rare phoneme trains the nearest common one, and needs no place in the table
-            rare = {symbol for symbol in rare if nearest_phonemes(symbol, learnt) is None}
-        self._adopt(ordered(learnt | rare), rare, self._dotless_i)
+            rare = {symbol for symbol in rare if not nearest_phonemes(symbol, learnt)}
+        self._adopt([*SPECIAL, *sorted(learnt.union(rare).difference(SPECIAL))], rare, self._dotless_i)
 
         warnings = []
-        doubtful = [symbol for symbol in sorted(rare) if self._nearest(symbol) == [symbol] and speakable([symbol])]
-        if doubtful:
+        if doubtful := [symbol for symbol in sorted(rare) if self.nearest(symbol) == [symbol] and speakable(symbol)]:
             warnings.append(
                 f"the transcripts hold {_listed(doubtful)} under {MIN_EXAMPLES} times each, which is too few to learn "
                 "them; add sentences, or start from a trained model with --init"
             )
-        numbers = [text for text in texts if self._reads_characters and NUMBER.search(text)]
-        if numbers:
+        if self._reads_characters and (numbers := list(filter(NUMBER.search, texts))):
             warnings.append(f"{len(numbers)} of the transcripts have numbers, such as {numbers[0][:60]!r}: {NO_DIGITS}")
         return warnings
 
-    def split(self, text: str) -> list[str]:
-        """The text's symbols, whether or not the table has them."""
-        text = tidy(text)
+    def _sentences(self, text: str) -> list[list[str]]:
+        """The symbols of each sentence. Only espeak needs them apart, so other models get the text as one."""
         if self.language:
-            symbols = []
-            for sentence in prose.split_sentences(text, self.language):
-                symbols += pronounce(sentence, self.language, self._lexicon)
-            return symbols
-        space = " " if self.phonemes else ""
-        stretches = (f"{space}{said}{space}" if said else word for word, said in self._lexicon.split(text))
-        return split_symbols("".join(stretches) if self._entries else text, self.phonemes, self._dotless_i)
+            found = split_sentences(clean(text), self.language)
+            return [pronounce(sentence.text, self.language, self._lexicon) for sentence in found]
+        if self.phonemes:
+            stretches = self._lexicon.split(tidy(text))
+            return [[symbol for word, said in stretches for symbol in (said or word).split()]]
+        respelt = "".join(said or word for word, said in self._lexicon.split(tidy(clean(text))))
+        return [list(tidy(lower(respelt.translate(PLAIN), self._dotless_i)))]
+
+    def split(self, text: str) -> list[str]:
+        """The text's symbols, whether or not the table has them. A character that espeak cannot read is as "<山>"."""
+        return [symbol for sentence in self._sentences(text) for symbol in sentence]
 
     def _stand_in(self, symbol: str, known: Container[str]) -> list[str] | None:
+        if self.phonemes or re.fullmatch("<.>", symbol):
+            return None
         if self.language:
             return nearest_phonemes(symbol, known)
-        if self.phonemes:
-            return None
-        plainer = list(plainer_character(symbol))
+        plainer = list(_plainer(symbol))
         return plainer if all(character in known for character in plainer) else None
 
-    def _nearest(self, symbol: str) -> list[str] | None:
+    def nearest(self, symbol: str) -> list[str] | None:
+        """The table's symbols for this one. One that the corpus lacked or barely held gives way to one that it held."""
         if symbol in self._learnt:
             return [symbol]
         stand_in = self._stand_in(symbol, self._learnt)
@@ -177,51 +208,67 @@ class Tokenizer:
             return stand_in
         return [symbol] if symbol in self._ids else self._stand_in(symbol, self._ids)
 
-    def _fit(self, symbols: Iterable[str]) -> tuple[list[str], list[str]]:
-        """Symbols of the table for these, and those that had to be left out.
-
-        One that the corpus lacked or barely held gives way to the nearest that it held well.
-        """
+    def _fit(self, symbols: Iterable[str]) -> list[str]:
         fitted: list[str] = []
-        left_out = set()
         previous = ""
         for symbol in symbols:
-            chosen = self._nearest(symbol)
-            if chosen is None or (chosen == [" "] and _has_a_name(symbol)):
-                left_out.add(symbol)
-            if symbol in MARKS and previous != " " and fitted[-1:] == [" "]:  # a closing quote became a space
+            chosen = self.nearest(symbol) or []
+            follows_quote = symbol in MARKS and previous != " "  # a closing quote became a space
+            if fitted[-1:] == [" "] and (follows_quote or chosen == [" "]):
                 fitted.pop()
-            is_second_space = chosen == [" "] and fitted[-1:] == [" "]
-            if chosen and not is_second_space:
-                fitted += chosen
+            fitted += chosen
             previous = symbol
-        return strip(fitted), sorted(left_out)
+        return _stripped(fitted)
+
+    def _unread_digits(self, text: str) -> set[str]:
+        """The digits of the text that a model of characters has not learnt."""
+        symbols = set(self.split(text)) - self._learnt if self._reads_characters else ()
+        return {symbol for symbol in symbols if unicodedata.category(symbol).startswith("N")}
+
+    def left_out(self, text: str) -> list[str]:
+        """The symbols of a text that a reader would say, and the model will not."""
+        lost = self._unread_digits(text)
+        for symbol in set(self.split(text)):
+            chosen = self.nearest(symbol)
+            has_a_name = symbol in "&%‰@#§" or unicodedata.category(symbol[0]).startswith("S")
+            if has_a_name and chosen == [" "] or chosen is None and (has_a_name or speakable(symbol)):
+                lost.add(symbol)
+        return sorted(lost)
 
     def doubts(self, text: str) -> list[str]:
         """What the model cannot read of a text, as warnings with their remedies."""
-        symbols = self.split(text)
-        fitted, left_out = self._fit(symbols)
-        rare = sorted(symbol for symbol in self._rare.intersection(fitted) if speakable([symbol]))
+        if self._unread_digits(text):
+            return [NO_DIGITS]
         found = []
-        if left_out:
-            remedy = "respell the words with --lexicon" if self.language else "spell them out"
-            found.append(f"left out symbols that the model never saw: {_listed(left_out)}; {remedy}")
-        if rare:
+        if lost := self.left_out(text):
+            found.append(f"left out what the model cannot read: {_listed(lost)}; write it in other words, or --lexicon")
+        if rare := sorted(filter(speakable, self._rare.intersection(self._fit(self.split(text))))):
             found.append(f"the corpus barely held {_listed(rare)}, so they may sound wrong; record more of them")
-        digits = any(symbol.isdecimal() for symbol in left_out + rare) or NUMBER.search("".join(symbols))
-        if digits and self._reads_characters:
+        if self._reads_characters and NUMBER.search("".join(self.split(text))):
             found.append(NO_DIGITS)
         return found
 
     def pieces(self, text: str, limit: int) -> list[list[str]]:
-        """Symbols of the table for a text, in runs of about `limit` at most. There is none if nothing can be said."""
-        if not self.language:
-            return pieces(self._fit(self.split(text))[0], limit)
+        """Symbols of the table for a text, in runs of about `limit` at most.
+
+        There is none if nothing can be said, or if a number cannot: "take drops" is worse than silence.
+        """
+        if self._unread_digits(text):
+            return []
         runs = []
-        for sentence in prose.split_sentences(text, self.language):
-            runs += pieces(self._fit(self.split(sentence))[0], limit, written=False)
-        comma = self._fit([","])[0]
-        return [run if run[-1] in MARKS else run + comma for run in runs]  # as every transcript ended in a mark
+        for symbols in map(self._fit, self._sentences(text)):
+            line = "".join(symbol if len(symbol) == 1 else "x" for symbol in symbols)  # a character for each symbol
+            if self._reads_characters:
+                line = UNCUT.sub(lambda joint: "x" * len(joint[0]), line)
+            start = 0
+            while len(line) - start > limit:
+                part, *_ = CUT.findall(line, start, start + limit + 1)
+                runs.append(symbols[start : start + len(part)])
+                start += len(part)
+            runs.append(symbols[start:])
+        comma = self._fit([","]) if self.language else []  # there every transcript ended in a mark
+        spoken = map(_stripped, filter(speakable, runs))
+        return [run if run[-1] in MARKS else run + comma for run in spoken]
 
     def ids(self, symbols: Iterable[str]) -> list[int]:
         """The ids of the table's symbols, between the start and end tokens. Those take the silence at each end."""
@@ -229,4 +276,4 @@ class Tokenizer:
 
     def __call__(self, text: str) -> list[int]:
         """The ids of a text."""
-        return self.ids(self._fit(self.split(text))[0])
+        return self.ids(self._fit(self.split(text)))
