@@ -42,6 +42,13 @@ def test_sentences_in_other_languages(language, line):
     assert split(line.replace("|", " "), language) == line.split("|")
 
 
+def test_only_a_question_for_yes_or_no_rises():
+    for line in "Is it?", "“You did?”", "When he comes, will you go?", "Do you know why?":
+        assert prose.rises(line, "en-us") and not prose.rises(line, "de") and not prose.rises(line, None)
+    for line in "It is.", "What is it, John?", "And to whom?", "Tell me, how?", '"Is it?" he asked.':
+        assert not prose.rises(line, "en-us")
+
+
 def test_an_article_is_unwrapped_wherever_it_was_wrapped():
     article = "# A title\nOne well-\nknown line of Mr.\nLee's.[2] [Two](http://a.b).\n\n\n * * *\nThree\n- four\n- five"
     assert list(prose.sentences([article])) == [

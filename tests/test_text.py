@@ -281,4 +281,4 @@ def test_fine_tuning_keeps_symbols_only_of_the_same_kind():
     assert made.split("a c") == list("b d")
     made = Tokenizer.from_config(old, language="en-us")
     made.learn(["see"], inherited=old)
-    assert made.symbols == [*SPECIAL, ".", "s", "ˈiː"] and not made.config()["lexicon"]
+    assert made.symbols == [*SPECIAL, *" ,.", "s", "ˈiː"] and not made.config()["lexicon"]

@@ -260,7 +260,8 @@ WORDS: list[Rule] = [
     # Roman numerals. A lone letter is more often a word or an initial, and IV a drip. espeak would say "roman four".
     (rf"\b((?i:{DIVISION}) )(?=\w\w)((?i:{NUMERAL}))", lambda label, numeral: label + _roman(numeral)),
     (
-        rf"((?<![Tt]he )\b(?=[A-Z])(?i:{DIVISION}) |^(?:chapter|part|book) (?![IV]))((?i:[IV])\b(?!['.-]\w)|(?<=ter )X\b)",
+        rf"((?<![Tt]he )\b(?=[A-Z])(?i:{DIVISION}) |^(?:chapter|part|book) (?![IV]))"
+        r"((?i:[IV])\b(?!['.-]\w)|(?<=ter )X\b)",
         lambda label, numeral: label + _roman(numeral),
     ),
     (

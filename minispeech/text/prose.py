@@ -141,6 +141,14 @@ LINE_MARKER = re.compile(
 )  # 1: heading or table row
 
 
+# A clause that opens with a wh-word asks for more than yes or no, unless another clause asks after it.
+WH_CLAUSE = (
+    r"(?:^|[,;:—])\W{,3}(?:(?:and|but|so|then|to|in|on|at|of|for|from|by|with) )*"
+    r"(?:what|where|whom?|whose|which|when|why|how)\b"
+)
+ASKING = r", (?:is|are|was|were|do|does|did|have|has|had|can|could|will|would|shall|should|may|won)(?:n?['’]t)? "
+
+
 class Sentence(NamedTuple):
     text: str  # empty for a break alone
     ends: str  # the largest thing that ends with it: "clause", "sentence", "paragraph" or "section"
@@ -183,6 +191,12 @@ def split_sentences(text: str, language: str | None = None) -> Iterator[Sentence
             yield from _bounded(text[start:end])
             start = end
     yield from _bounded(text[start:])
+
+
+def rises(sentence: str, language: str | None) -> bool:
+    """Whether this is an English question that is answered with yes or no, and so ends on a rising pitch."""
+    is_question = str(language).startswith("en") and re.search(r"\?[!\"'”’)*_]*$", sentence)
+    return bool(is_question) and not re.search(rf"(?i){WH_CLAUSE}(?!.*{ASKING})", sentence)
 
 
 def _lines(chunks: Iterable[str]) -> Iterator[str]:

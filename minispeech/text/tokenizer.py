@@ -150,10 +150,10 @@ class Tokenizer:
         """
         texts = sorted(set(texts))
         old: set[str] = set()
-        learnt: set[str] = set()
+        learnt = set(" ,." if self.language else "")  # the gaps between words, which even bare transcripts have
         if inherited and bool(inherited["language"]) == bool(self.language):  # the letter e is not the sound e
             old = set(inherited["symbols"]).difference(SPECIAL)
-            learnt = old.difference(inherited["rare_symbols"])
+            learnt |= old.difference(inherited["rare_symbols"])
         self._adopt(SPECIAL, rare=(), dotless_i=self._reads_characters and _has_dotless_i("".join(texts)))
 
         counts: Counter[str] = Counter()
