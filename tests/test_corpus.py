@@ -327,6 +327,7 @@ def test_test_audio_stays_in_the_test_split(tmp_path, files, expected):
         (["a.wav", ("a.txt", "x"), ("b.txt", "y")], "b.txt are not read"),
         (["a1.wav", ("transcripts.txt", "a1 hello")], "transcripts.txt"),
         (["wav/a1.wav", ("etc/txt.done.data", '( a1 "Hello" )')], "txt.done.data"),
+        (["a.wav", ("training_log.csv", "step,loss\n1,2.5")], "training_log.csv"),
         (["a.wav", "metadata.xlsx"], "metadata.xlsx"),
         (["en/a.wav", "noises/metadata.csv"], "metadata.csv"),
         (["en/a.wav", ("noises/metadata.csv", "gone|x")], "metadata.csv"),

@@ -97,6 +97,7 @@ def test_no_header(read, separator):
         ("b|one".encode("utf-16-le"), ": not UTF-8"),
         ("path,split\nb,holdout\n", ":2: unknown split 'holdout'"),
         ("gone|one\n", ": names no audio"),
+        ("b|Well, no, yes\nc|Yes,,\n", ":2: a spreadsheet has added commas"),
         ('{"path": "b"}\n{"path": \n', ":2: not valid JSON"),
     ],
 )
@@ -120,7 +121,8 @@ def test_random_tables_come_back_as_written(read, seed):
     letters = "abcé'\"#\\,;.?ßЖ中ع🙂" + "|" * (separator in ",;J")
 
     def words():
-        return " ".join("x" + "".join(rng.choices(letters, k=rng.randrange(6))) for _ in range(rng.randint(1, 4)))
+        text = " ".join("x" + "".join(rng.choices(letters, k=rng.randrange(6))) for _ in range(rng.randint(1, 4)))
+        return text.rstrip(",;")  # several at the end are a spreadsheet's, and refused
 
     rows, order = [(path, words(), words()) for path, _, _ in ROWS], rng.sample(range(3), 3)
     cells = [[row[i] for i in order] for row in [("path", "speaker", "text"), *rows]]
@@ -167,6 +169,7 @@ def test_what_would_be_misread_is_refused(read, content, message):
 def test_a_quoted_cell_may_span_lines_and_nan_is_no_value(read):
     assert read('text,path\n"one\ntwo",b\n') == [("wavs/b.WAV", "", "one two")]
     assert read('{"path": "b", "speaker": NaN}') == [("wavs/b.WAV", "", "")]
+    assert read('{"path": "b", "speaker": 30.0}') == [("wavs/b.WAV", "30", "")]
 
 
 @pytest.mark.parametrize(

@@ -103,7 +103,8 @@ def _build(path: Path, utterances: Sequence[Utterance], compute: Compute) -> lis
                 if isinstance(result, str):
                     entries.append(result)
                 else:
-                    entries.append((file.tell(), *result.shape))
+                    rows, width = result.shape
+                    entries.append((file.tell(), rows, width))
                     file.write(result.numpy().data)
         file.write(f"\n{json.dumps(entries)}".encode())
     return entries

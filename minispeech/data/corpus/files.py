@@ -98,5 +98,5 @@ def find_audio(names: Iterable[str], listed_in: Path, origins: Iterable[Path], c
 
 
 def folders_around(path: Path) -> list[Path]:
-    """Where else a list's paths may start: the folders above it, as in Kaldi's `recipe/data/train`, or the current."""
+    """Where else a list's paths may start: a folder above it, as in Kaldi's `recipe/data/train`, or the current one."""
     return [*Path(os.path.abspath(path)).parents[1:4], Path.cwd()]

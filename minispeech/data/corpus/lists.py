@@ -133,7 +133,8 @@ def _json_rows(path: Path, lines: list[Line]) -> Iterator[Row]:
         lines = [Line(str(path), "\n".join(read_lines(path)))]
     for where, text in lines:
         try:
-            value = json.loads(text, parse_constant=lambda _: None)  # pandas writes NaN for no value
+            # pandas writes NaN for no value, and 3.0 for speaker 3.
+            value = json.loads(text, parse_constant=lambda _: None, parse_float=lambda text: text.removesuffix(".0"))
         except ValueError as error:
             raise InputError(f"{where}: not valid JSON ({error}); write one object a line") from None
         for record in value if isinstance(value, list) else [value]:
@@ -164,12 +165,13 @@ def _cells(lines: list[Line], separator: str) -> Iterator[tuple[str, list[str]]]
     further = (f"\n{line.text}" for line in remaining)  # taken only while a quote is open
     for where, text in remaining:
         if separator in "|\t":
+            if text.endswith((",,", ";;")):
+                raise InputError(f"{where}: a spreadsheet has added commas; mend the list in a text editor")
             cells = [_literal(cell, text) for cell in text.split(separator)]
         else:
+            reader = csv.reader(chain([text], further), delimiter=separator, skipinitialspace=True, strict=True)
             try:
-                cells = next(
-                    csv.reader(chain([text], further), delimiter=separator, skipinitialspace=True, strict=True)
-                )
+                cells = next(reader)
                 if re.search(SWALLOWED_ROW, " ".join(cells)):
                     raise csv.Error
             except csv.Error:
@@ -193,32 +195,32 @@ def _rows_under_header(lines: list[Line], separator: str) -> Iterator[Row]:
 
 
 def _rows_without_header(lines: list[Line]) -> Iterator[Row]:
-    """LJSpeech's `id|text` or `id|text|normalised text`, or paths alone. Other columns make every row "unclear"."""
+    """LJSpeech's `id|text` or `id|text|normalised text`, or paths alone. A row with other cells is "unclear"."""
     votes = [_separator(line.text) for line in lines]
     separator = max("|\t;,", key=votes.count)
     rows = list(_cells(lines, separator))
 
     wide = [cells for _, cells in rows if len(cells) > 2]
-    n_alike = sum(_share_a_word(*cells[1:]) for cells in wide)
+    n_alike = sum(_share_a_word(text, normalised) for _, text, normalised, *_ in wide)
     needed = len(rows) if separator in ",;" else len(wide) / 2  # a comma may be the transcript's own
     for where, (name, *texts) in rows:
         unclear = len(texts) > (2 if n_alike >= needed else 1)
         yield {"where": where, "path": name, "text": texts.pop() if texts else "", "unclear": unclear}
 
 
-def _share_a_word(text: str, normalised: str, *_: str) -> bool:
-    words = set(re.findall(r"\w+", text.lower()))
-    return not words or not words.isdisjoint(re.findall(r"\w+", normalised.lower()))
+def _share_a_word(text: str, normalised: str) -> bool:
+    words, others = (set(re.findall(r"\w+", cell.lower())) for cell in (text, normalised))
+    return not words or bool(words & others)
 
 
 def _rows(path: Path, corpus: Corpus) -> Iterator[Row]:
     lines = _filled_lines(path)
-    if lines and (path.suffix == ".json" or lines[0].text.startswith('{"')):
+    if lines and ("json" in path.suffix.lower() or lines[0].text.startswith('{"')):
         return _json_rows(path, lines)
     for index, (where, line) in enumerate(lines[:TOP_LINES]):
         separator = _separator(line)
-        headers = COLUMN_OF.keys() & map(_plain, line.split(separator))
-        if "path" in map(COLUMN_OF.get, headers) and headers != {"id"}:
+        headers = map(_plain, line.split(separator))
+        if "path" in map(COLUMN_OF.get, headers):
             if index:
                 corpus.notes.append(f"{where}: all above this header is taken for a title, and not used")
             return _rows_under_header(lines[index:], separator)

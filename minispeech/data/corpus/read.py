@@ -6,7 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby, product, zip_longest
+from itertools import groupby, zip_longest
 from pathlib import Path
 from posixpath import dirname
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from ...audio import is_audio
 from ...errors import InputError, read_lines
-from .files import audio_under, find_audio, folders_around, listing, name_in
+from .files import audio_under, folders_around, listing, name_in
 from .lists import read_kaldi, read_pairs, read_table
 from .utterances import ALL_SPLIT_WORDS, SPLIT_WORDS, SPLITS, Corpus, Utterance, apart_from, nfc, split_of, tidy
 
@@ -32,6 +32,7 @@ WRAPPERS = {"", "wav", "wavs", "audio", "clips", "flac", "wav48", "out_tacotron"
 TABLE_KINDS = {"metadata": "main", "manifest": "main", "validated": "validated"}  # the last is Common Voice's
 NOT_LIBRITTS_NOTES = r".*(?<!\.original)(?<!\.trans)(?<!\.book)"
 TABLE = rf"(?i){NOT_LIBRITTS_NOTES}\.([ctp]sv|jsonl?|ndjson)|metadata.*\.txt|(validation|testing)_list\.txt"
+SURELY_A_LIST = r"(?i)(metadata|manifest|train)\.(?!json$)\w+"
 TEXT_FILE = rf"(?i)(?!readme|licen[sc]e){NOT_LIBRITTS_NOTES}\.([ctp]sv|jsonl|txt|lab|scp|data|xlsx?|ods|parquet)"
 
 
@@ -41,17 +42,16 @@ def read_corpus(path: str | Path) -> Corpus:
     if not path.exists():
         raise InputError(f"{path}: no such file or folder; check the path")
     corpus = Corpus(path.parent)
-    found: Iterable[Utterance]
     if path.is_dir():
         corpus.root = path
-        found = _walk(path, corpus)
+        found: Iterable[Utterance] = _walk(path, corpus)
     elif is_audio(path):
         beside = filter(os.path.isfile, map(path.with_suffix, TRANSCRIPT_ENDINGS))
         found = _read_files([path, *beside], corpus)
-    elif path.suffix == ".scp":
+    elif path.suffix in (".scp", ".SCP"):
         found = read_kaldi(path, corpus)
     else:
-        found = read_table(path, [Path.cwd(), *folders_around(path)], corpus)
+        found = read_table(path, folders_around(path), corpus)
 
     corpus.utterances = _with_folder_names(list(found), corpus)
     if not corpus.utterances:
@@ -117,17 +117,18 @@ def _read_tables(folder: Path, files: list[Path], folders: list[Path], corpus: C
                     raise InputError(f"{path}: a list beside it also names audio; give the path of one of them")
                 files.remove(path)
                 listed += found
-            elif kind in ("main", "train") and path.suffix != ".json" and any(audio_under(folder)):
+            elif re.fullmatch(SURELY_A_LIST, path.name) and any(audio_under(folder)):
                 raise InputError(f"{path}: names no audio that is here; list paths first, or in a column called path")
         return listed
 
     listed = read("main") + read("train") or read("validated")
     is_whole = bool(listed)
     if not listed and (listed := read("other")):
-        is_whole = all(split_of(child.name) != "train" for child in folders)
+        is_whole = "train" not in {split_of(child.name) for child in folders}
     listed += read("valid") + read("test")
     if is_whole:
-        _note_unread({*files, *audio_under(folder)} - {u.path for u in listed}, corpus)
+        unused = set(map(Path.absolute, [*files, *audio_under(folder)])) - {u.path.absolute() for u in listed}
+        _note_unread(unused, corpus)
     return listed, is_whole
 
 
@@ -140,9 +141,8 @@ def _read_files(files: list[Path], corpus: Corpus) -> Iterator[Utterance]:
     for path in filter(is_audio, files):
         stem = nfc(path.stem)
         source, text = lines.get(stem, (path, ""))
-        names = map(
-            "".join, product([stem, stem.removesuffix("_mic1")], TRANSCRIPT_ENDINGS)
-        )  # VCTK names its microphone
+        stems = stem, stem.removesuffix("_mic1")  # VCTK's transcripts leave out the microphone
+        names = [own + ending for own in stems for ending in TRANSCRIPT_ENDINGS]
         if beside := [others[name] for name in names if name in others]:
             source, *_ = beside
             text = _transcript(source, corpus)
@@ -184,15 +184,10 @@ def _read_vctk(wavs: Path, corpus: Corpus) -> Iterator[Utterance]:
 def _read_mixtures(mix: Path, corpus: Corpus) -> Iterator[Utterance]:
     """Each file in `mix`, with the file of the same name in each of `s1`, `s2`, ... beside it."""
     corpus.layouts.add(f"ready mixtures ({mix.name})")
-    mixtures = list(audio_under(mix))
-    names = [os.path.relpath(path, mix) for path in mixtures]
-    folders = sorted(Path(os.path.abspath(mix)).parent.glob("[sS][0-9]"))
-    found = [find_audio(names, folder / "*", [], corpus) for folder in folders]
-    for path, *sources in zip(mixtures, *found, strict=True):
-        if all(sources):
-            yield Utterance(name_in(corpus.root, path), path, sources=tuple(sources))
-        else:
-            corpus.skipped.append(f"{path}: one of s1, s2, ... has no source of that name; add it")
+    folders = sorted(mix.absolute().parent.glob("[sS][0-9]"))
+    for path in audio_under(mix):
+        sources = tuple(folder / path.relative_to(mix) for folder in folders)
+        yield Utterance(name_in(corpus.root, path), path, sources=sources)
 
 
 def _read_tacotron_dump(folder: Path, corpus: Corpus) -> Iterator[Utterance]:
@@ -231,13 +226,14 @@ def _with_folder_names(found: list[Utterance], corpus: Corpus) -> list[Utterance
     has_mixtures = any(u.sources for u in found)
     chains = {folder: folder.split("/") for folder in {dirname(u.name) for u in found}}
     levels = [_splits_among(names, has_mixtures) for names in zip_longest(*chains.values(), fillvalue="")]
-    split, telling = {}, {}
+    split: dict[str, str] = defaultdict(str)  # of each folder
+    telling = defaultdict(list)  # the parts of its path that may name a speaker or a word
     for folder, chain in chains.items():
-        splits = list(map(dict.get, levels, chain))
-        split[folder] = max(filter(None, splits), key=SPLITS.index, default="")
-        telling[folder] = [
-            name for name, own in zip(chain, splits, strict=True) if not own and name.lower() not in WRAPPERS
-        ]
+        for name, splits in zip(chain, levels, strict=False):
+            if own := splits.get(name):
+                split[folder] = max(split[folder], own, key=SPLITS.index)
+            elif name.lower() not in WRAPPERS:
+                telling[folder].append(name)
     utterances = _each_once([replace(u, split=u.split or split[dirname(u.name)]) for u in found], corpus)
 
     below = [telling[dirname(u.name)] for u in utterances]
@@ -251,7 +247,11 @@ def _with_folder_names(found: list[Utterance], corpus: Corpus) -> list[Utterance
 
 def _each_once(found: list[Utterance], corpus: Corpus) -> list[Utterance]:
     """One recording may be met in a folder and in a list, in two lists, or through a link."""
-    real = functools.cache(os.path.realpath)
+    real_folder = functools.cache(os.path.realpath)  # resolving each file's whole path would be slow
+
+    @functools.cache
+    def real(path: Path) -> str:
+        return os.path.realpath(path) if os.path.islink(path) else f"{real_folder(path.parent)}{os.sep}{path.name}"
 
     def rank(u: Utterance) -> tuple[bool, int, bool]:
         """A list wins over a folder, then a split that is held out further, then a file over a link to it."""
@@ -261,9 +261,8 @@ def _each_once(found: list[Utterance], corpus: Corpus) -> list[Utterance]:
     for u in sorted(found, key=rank, reverse=True):
         key = real(u.path), u.start_s, u.end_s
         if first := merged.get(key):
-            u = replace(
-                first, speaker=first.speaker or u.speaker, text=first.text or u.text, split=first.split or u.split
-            )
+            speaker = first.speaker or u.speaker
+            u = replace(first, speaker=speaker, text=first.text or u.text, split=first.split or u.split)
         merged[key] = u
 
     # Nor is a file taken whole if a list cuts it into spans, or a span trained on that overlaps a held-out one.
@@ -292,7 +291,7 @@ def read_corpora(paths: Sequence[str | Path]) -> Corpus:
 
     named = list(zip(_short_names(distinct), parts, strict=True))
     users = Counter(speaker for name, part in named for speaker in {u.speaker or name for u in part.utterances})
-    whole = Corpus(Path(os.path.commonpath([os.path.abspath(part.root) for part in parts])), parts=parts)
+    whole = Corpus(parts[0].root, parts=parts)
     for name, part in named:
         for u in part.utterances:
             speaker = f"{name}/{u.speaker}" if users[u.speaker] > 1 else u.speaker
