@@ -141,6 +141,12 @@ def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
     if task == "dcnet":
         flags["rate"] = config["features"]["rate"]
         config["model"] = {"denoise": False, "find_solos": False} | config["model"]
+    if flags.get("model") == "diffspeech":  # whose FastSpeech was an attribute
+        for part in ("model", "rows"):
+            state[part] = {name.removeprefix("auxiliary."): value for name, value in state[part].items()}
+        state["model"]["pitch_std"] = torch.zeros(len(config["speakers"]))
+        if state["model"].pop("denoiser_trained", 0):
+            flags.pop("diffusion_share", None)  # the recipe's 0 was not the run's
     if "n_states" in config:
         extra["base"] = "shipped" if config.pop("from_base", False) else None
 

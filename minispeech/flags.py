@@ -19,7 +19,7 @@ Recipes = Mapping[str, Mapping[str, Any]]  # "PRESET", "MODEL PRESET" or "init" 
 
 BUDGET = {"epochs", "steps", "minutes"}
 DEMO_BUDGET = {"steps": None, "minutes": 1.0}
-FIXED = ("preset", "init", "optimizer")  # in any run
+FIXED = ("model", "preset", "init", "optimizer")  # in any run
 FOR_ONE_COMMAND = ("out", "resume", "validate_only")  # all other flags are remembered
 
 
@@ -158,10 +158,10 @@ def parse(
     join_ranks(command["device"])
     resumed, record = on_first_rank(find_run, out, command["resume"], task)
     start = resumed or (command["init"] and pretrained.load(command["init"], task))
-    kept = {name: start["flags"][name] for name in inherited if start and name in start["flags"]}
+    kept = {name: start["flags"][name] for name in (*inherited, "model") if start and name in start["flags"]}
     if resumed:
         kept = _remembered(resumed["flags"] | record.get("flags", {}), actions, defaults) | kept
-    for name in [*inherited, *fixed, *FIXED]:
+    for name in [*inherited, *fixed, *FIXED] if resumed else inherited:
         if name in typed and name in kept and as_text(typed[name]) != as_text(kept[name]):
             change = f"--{name.replace('_', '-')} was {as_text(kept[name])}, is now {as_text(typed[name])}"
             raise cannot_resume(out, [change]) if resumed else InputError(f"{command['init']}: {change}; leave it out")
@@ -180,7 +180,7 @@ def parse(
     settled = defaults | recipe | kept | typed | {"out": out}
     if settled["tensorboard"]:
         optional("tensorboard", "tensorboard")
-    keeps_sizes = bool(resumed or (start and "preset" not in typed))
+    keeps_sizes = bool(resumed or (start and "preset" not in typed and settled.get("model") == kept.get("model")))
     return argparse.Namespace(
         **settled, settled=settled, task=task, start=start, resuming=bool(resumed), keeps_sizes=keeps_sizes
     )

@@ -13,7 +13,7 @@ from . import checkpoint
 from .errors import InputError
 
 WEIGHTS = Path(__file__).parent / "weights"
-SHIPPED = {"vocoder": "vocoder-16k.pt", "kws": "kws-base.pt"}  # by task
+SHIPPED = {"tts": "tts.pt", "vocoder": "vocoder-16k.pt", "kws": "kws-base.pt"}  # by task
 RNN_BY_GATES = {4: "lstm", 3: "gru", 1: "rnn"}
 
 
@@ -21,9 +21,7 @@ def load(path: str | Path, task: str | None = None) -> dict[str, Any]:
     """Like `checkpoint.load`, and also for VQ-CPC's `model.ckpt-N.pt` and deep clustering's `dcnet.N.pkl`."""
     if str(path) == "shipped":
         if task not in SHIPPED:
-            raise InputError(
-                f"shipped: we ship weights for {', '.join(SHIPPED)}; give a file such as RUN/best.pt"
-            )
+            raise InputError(f"shipped: we ship weights for {', '.join(SHIPPED)}; give a file such as RUN/best.pt")
         path = WEIGHTS / SHIPPED[task]
     state = checkpoint.read(path)
     empty = {"format": checkpoint.FORMAT, "step": 0}

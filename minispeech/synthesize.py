@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,46 +14,48 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
-from . import checkpoint
-from .data import tts as sentences
+from . import checkpoint, pretrained
+from .data import tts
 from .data.clips import speaker_id
 from .data.corpus import read_corpus
 from .errors import InputError, warn
 from .features import MelSettings, pitch
 from .metrics import mel_cepstral_distortion
-from .models.diffspeech import DiffSpeech
+from .models.diffspeech import DiffSpeech, FastSpeech
 from .models.tacotron import Tacotron2
-from .text import Tokenizer, prose, speakable, tidy
+from .text import Tokenizer, prose
+from .text.lexicon import read_lexicon
+from .text.tokenizer import speakable
 from .vocode import choose_vocoder
 
-__all__ = ["Synthesizer", "evaluate"]
-
-MODELS: dict[str, Any] = {"tacotron": Tacotron2, "diffspeech": DiffSpeech}
+MODELS: dict[str, Any] = {"fastspeech": FastSpeech, "diffspeech": DiffSpeech, "tacotron": Tacotron2}
+CONTROLS = {"fastspeech": {"speed", "semitones"}, "diffspeech": {"speed", "semitones", "sampling_steps"}}
 BATCH_SIZE = 16
-LOCAL_LIMIT = 250  # symbols in one piece, for a model that looks at a few neighbours at a time
-PIECE_PAUSE_S = 0.2  # between the pieces of a text, in `mels`
-# In `stream`, after the end of each of these. A model leaves about 0.15 s of its own at each.
-PAUSES_S = dict(clause=0.1, sentence=0.35, paragraph=0.85, section=1.85)
-CLAUSE_MARKS = set(",;:、，；：،")
+LOCAL_LIMIT = 250  # phonemes in one piece, for a model that looks at a few neighbours at a time
+# After the end of each of these: of a piece in `mels`, and of the rest in `stream`. A model adds 0.15 s of its own.
+PAUSES_S = dict(piece=0.2, clause=0.1, sentence=0.35, paragraph=0.85, section=1.85)
+CLAUSE_MARKS = ",;:、，；：،"
 QUIET_DB = 25  # how far under a piece's loudest frame the model must fall for it to be a pause
-LEVEL_DB = -22  # of the speech in each sentence of `stream`, against full scale
+LEVEL = 0.0794  # -22 dB: the RMS of the speech in each sentence of `stream`
 MAX_PEAK = 0.99
-MAX_VOCODED_S = 30  # a longer mel is vocoded from pause to pause, which bounds Griffin-Lim's memory
+MAX_VOCODED_FRAMES = 2000  # a longer mel is vocoded from pause to pause, which bounds Griffin-Lim's memory
 
 
-class _Spoken(NamedTuple):
-    mel: Tensor  # (frames, mels)
-    path: Tensor  # (frames,): the place in the piece of each frame's symbol; -1 is the start token
+class Piece(NamedTuple):
+    """What the model says in one go: a sentence, or part of a long one."""
+
+    symbols: list[str]
+    rises: bool  # it ends a yes-or-no question
 
 
 class Synthesizer:
-    """`Synthesizer("RUN/best.pt")("Some text.")` gives a wave at `.rate`; `stream` reads a long text aloud.
+    """`Synthesizer("shipped")("Some text.")` gives a wave at `.rate`; `stream` reads a long text aloud.
 
-    `settings` are those of its mels, and `language` is None unless it was trained with --language.
+    `path` may also be a checkpoint. `vocoder` is a checkpoint or "griffin-lim"; the default is the shipped one if it
+    fits the model's mels. `lexicon` is a file or a dict of words with their pronunciations. Tacotron has no `speed` or
+    `semitones`, and only DiffSpeech has `sampling_steps` (of DDIM; 0 for no diffusion).
 
-    `vocoder` is a checkpoint or "griffin-lim"; the default is the shipped one if it fits the model's mels, and else
-    Griffin-Lim. `lexicon` is a file or a dict of words with their pronunciations. `speed`, `semitones` and
-    `sampling_steps` (DDIM steps; 0 for no diffusion) are for DiffSpeech alone.
+    `settings` are those of its mels. `omissions` counts the texts that could not be said in full; each gets a warning.
     """
 
     def __init__(
@@ -70,129 +73,70 @@ class Synthesizer:
         if not 0.1 <= speed <= 10 or (sampling_steps or 0) < 0:
             raise InputError(f"speed {speed} must be from 0.1 to 10, and sampling steps at least 0")
         if isinstance(lexicon, str | Path):
-            lexicon = sentences.read_lexicon(lexicon)
-        state = checkpoint.load(path, "tts")
+            lexicon = read_lexicon(lexicon)
+        state = pretrained.load(path, "tts")
         config = state["config"]
-        self._tokenizer = Tokenizer.from_config(config, lexicon=lexicon)
+        self.tokenizer = Tokenizer.from_config(config, lexicon=lexicon)
         with checkpoint.opening(path):
-            self._model = checkpoint.build_model(MODELS[config["architecture"]], state, path)
+            architecture = config["architecture"]
+            self.model = checkpoint.build_model(MODELS[architecture], state, path).to(device)
             self.settings = MelSettings(**config["features"])
-            self._tokenizer.restore(config)
-            self._limit = _piece_limit(config)
+            self.tokenizer.restore(config)
             self.speakers: list[str] = config["speakers"]
-        if isinstance(self._model, Tacotron2) and (speed != 1 or semitones or sampling_steps is not None):
-            raise InputError(f"{path}: Tacotron has no speed, pitch or sampling control; train with --model diffspeech")
-
-        self.symbols = self._tokenizer.symbols
-        self.language = self._tokenizer.language
+            self._limit = config["longest_text"]
+        self.default_speaker: str | None = config.get("default_speaker")
+        self.symbols = self.tokenizer.symbols
+        self.language = self.tokenizer.language
         self.rate = self.settings.rate
-        self._model.to(device)
+        self.omissions = 0
+
+        # Attention over a whole text fails beyond the lengths that it trained on. Local models have no such limit.
+        if self.language and {"conv", "window"} & {*config["model"].values()}:
+            self._limit = max(self._limit, LOCAL_LIMIT)
+        asked = dict(speed=speed != 1, semitones=semitones, sampling_steps=sampling_steps is not None)
+        for name, is_asked in asked.items():
+            if is_asked and name not in CONTROLS.get(architecture, ()):
+                raise InputError(f"{path}: a {architecture} model has no control of {name}; leave that out")
+        self._controls: dict[str, Any] = dict(speed=speed, semitones=semitones)
+        if architecture == "diffspeech":
+            self._controls |= dict(seed=seed, sampling_steps=sampling_steps)
         self._to_wave = choose_vocoder(vocoder, self.settings, device, seed)
         self._device = device
         self._seed = seed
-        self._controls: dict[str, Any] = dict(speed=speed, semitones=semitones, sampling_steps=sampling_steps)
+        self._silence = math.log(self.settings.floor, self.settings.log_base)
+        self._told: set[str] = set()
 
-    def can_say(self, line: str) -> bool:
-        """Whether the line has anything that this model can speak."""
-        return bool(self._tokenizer.pieces(line, self._limit))
+    def __call__(self, text: str, speaker: str | None = None) -> np.ndarray:
+        """The wave of one text."""
+        return self.vocode(*self.mels([text], speaker))
 
-    def _pieces(self, line: str) -> list[list[str]]:
-        for doubt in self._tokenizer.doubts(line):
-            warn(f"{line[:40]!r}: {doubt}")
-        pieces = self._tokenizer.pieces(line, self._limit)
-        if not pieces:
-            raise InputError(f"{line[:40]!r}: nothing to say; write words in the model's symbols")
-        return pieces
-
-    def _generate(self, pieces: list[list[str]], voice: int) -> list[_Spoken]:
-        """Speak the pieces as one batch."""
-        rows = [torch.tensor(self._tokenizer.ids(piece)) for piece in pieces]
-        tokens = pad_sequence(rows, batch_first=True).to(self._device)  # (B, N)
-        token_lengths = torch.tensor([len(row) for row in rows], device=self._device)
-        speakers = torch.full_like(token_lengths, voice)
-        if isinstance(self._model, DiffSpeech):
-            mels, lengths, alignment, _ = self._model.synthesize(
-                tokens, token_lengths, speakers, self._seed, **self._controls
-            )
-            paths = alignment.argmax(2)  # (B, T)
-        else:
-            mels, lengths, attention, stopped = self._model.generate(tokens, token_lengths, speakers, self._seed)
-            paths = attention.argmax(2).repeat_interleave(self._model.r, dim=1)  # (B, T)
-            for piece, has_stopped in zip(pieces, stopped, strict=True):
-                if not has_stopped:
-                    shown = (" " if self._tokenizer.phonemes else "").join(piece)
-                    warn(f"{shown[:40]!r}: reached the step cap without stopping; train for longer")
-        items = zip(mels.cpu(), paths.cpu() - 1, lengths.tolist(), strict=True)
-        return [_Spoken(mel[:length], path[:length]) for mel, path, length in items]
-
-    def _pause(self, seconds: float = PIECE_PAUSE_S) -> Tensor:
-        """The mel of digital silence."""
-        settings = self.settings
-        frames = round(seconds * self.rate / settings.hop)
-        return torch.full((frames, settings.n_mels), math.log(settings.floor, settings.log_base))
+    def can_say(self, text: str) -> bool:
+        """Whether the text has anything that this model can speak."""
+        return bool(self.tokenizer.pieces(text, self._limit))
 
     def mels(self, texts: Sequence[str], speaker: str | None = None) -> list[np.ndarray]:
         """A log mel (frames, mels) for each text. A long text is spoken in pieces, with a short pause between them."""
         if isinstance(texts, str):
             raise InputError("mels takes a list of texts; put a single text in one")
-        voice = speaker_id(speaker, self.speakers)
-        pieces_of_texts = [self._pieces(line) for line in texts]
+        voice = self._voice(speaker)
+        pieces_of_texts = list(map(self._pieces, texts))
+        for text, pieces in zip(texts, pieces_of_texts, strict=True):
+            if not pieces:
+                raise InputError(f"{text[:40]!r}: nothing to say; write words in the model's symbols")
 
-        all_pieces = [piece for pieces in pieces_of_texts for piece in pieces]
-        batches = (all_pieces[start : start + BATCH_SIZE] for start in range(0, len(all_pieces), BATCH_SIZE))
-        spoken = (piece.mel for batch in batches for piece in self._generate(batch, voice))
-
-        mels = []
-        for pieces in pieces_of_texts:
-            parts = [next(spoken)]
-            for _ in pieces[1:]:
-                parts += [self._pause(), next(spoken)]
-            mels.append(torch.cat(parts).numpy())
-        return mels
+        every_piece = list(itertools.chain(*pieces_of_texts))
+        batches = (every_piece[start : start + BATCH_SIZE] for start in range(0, len(every_piece), BATCH_SIZE))
+        spoken = (mel for batch in batches for mel, _ in self._generate(batch, voice))
+        return [self._joined([next(spoken) for _ in pieces], "piece") for pieces in pieces_of_texts]
 
     def vocode(self, mel: np.ndarray) -> np.ndarray:
         """The wave of a log mel (frames, mels), with its peak held under full scale."""
         parts = [mel]
-        if len(mel) * self.settings.hop > MAX_VOCODED_S * self.rate:
-            silent = np.asarray(np.isclose(mel, float(self._pause()[0, 0])).all(1))
-            parts = np.split(mel, np.flatnonzero(silent[1:] & ~silent[:-1]) + 1)
-        wave = np.concatenate([self._to_wave(part) for part in parts])
-        wave /= max(1.0, float(np.abs(wave).max()) / MAX_PEAK)
-        return wave
-
-    def __call__(self, text: str, speaker: str | None = None) -> np.ndarray:
-        """The wave of one text."""
-        return self.vocode(self.mels([text], speaker)[0])
-
-    def _with_longer_commas(self, piece: list[str], spoken: _Spoken) -> Tensor:
-        """The mel, with silence added at the quietest frame of each clause's mark, if the model paused there.
-
-        Speakers who record single short sentences hardly stop at a comma, which makes a long one hard to follow.
-        """
-        level_db = 20 * (self.settings.log_base**spoken.mel).sum(1).log10()  # (frames,)
-        is_quiet = level_db < level_db.max() - QUIET_DB
-        cuts = []
-        for place, (symbol, following) in enumerate(itertools.pairwise(piece)):
-            if symbol not in CLAUSE_MARKS:
-                continue
-            last = place + 1 if following == " " else place  # characters put the pause on either
-            frames = torch.nonzero(is_quiet & (spoken.path >= place) & (spoken.path <= last))[:, 0]
-            if len(frames):
-                cuts.append(int(frames[level_db[frames].argmin()]))
-        clauses = spoken.mel.tensor_split(sorted(cuts))
-        pause = self._pause(PAUSES_S["clause"])
-        return torch.cat([part for clause in clauses for part in (pause, clause)][1:])
-
-    def _say_sentence(self, pieces: list[list[str]], voice: int) -> np.ndarray:
-        parts = []
-        for piece in pieces:
-            (spoken,) = self._generate([piece], voice)
-            mel = self._with_longer_commas(piece, spoken)
-            parts += [self._silence(PAUSES_S["clause"]), self._to_wave(mel)]
-        return _at_even_level(np.concatenate(parts[1:]), self.settings.hop)
-
-    def _silence(self, seconds: float) -> np.ndarray:
-        return np.zeros(round(seconds * self.rate), np.float32)
+        if len(mel) > MAX_VOCODED_FRAMES:
+            is_silent = np.isclose(mel, self._silence).all(1)
+            parts = np.split(mel, np.flatnonzero(is_silent[:-1] < is_silent[1:]) + 1)
+        wave = np.concatenate(list(map(self._to_wave, parts)))
+        return wave / max(1.0, float(abs(wave).max()) / MAX_PEAK)
 
     def stream(
         self, text: str | Iterable[str], speaker: str | None = None, *, progress: bool = False
@@ -203,74 +147,111 @@ class Synthesizer:
         lines are joined; a blank line ends a paragraph, and one such as `* * *` a section. With `progress` all the
         lines are read first, and a terminal shows a bar.
         """
-        voice = speaker_id(speaker, self.speakers)
-        found: Iterable[prose.Sentence] = prose.sentences([text] if isinstance(text, str) else text, self.language)
+        voice = self._voice(speaker)
+        sentences: Iterable[prose.Sentence] = prose.sentences([text] if isinstance(text, str) else text, self.language)
         if progress:
-            found = tqdm(list(found), "speaking", unit=" sentences", leave=False, disable=None)
-        pause_s = 0.0
-        has_spoken = False
-        told = set()
-        for sentence in found:
-            pieces = self._tokenizer.pieces(sentence.text, self._limit)
-            doubts = self._tokenizer.doubts(sentence.text)
-            if not pieces and speakable(sentence.text):
-                warn(f"{sentence.text[:40]!r}: skipped, as it has nothing to say in the model's symbols")
-            for doubt in (doubt for doubt in doubts if doubt not in told):
-                warn(f"{sentence.text[:40]!r}: {doubt}")
-                told.add(doubt)
-            if pieces:
-                pause = self._silence(pause_s if has_spoken else 0)
-                yield np.concatenate([pause, self._say_sentence(pieces, voice)])
-                has_spoken = True
-                pause_s = 0.0
-            pause_s = max(pause_s, PAUSES_S[sentence.ends])
-        if not has_spoken:
+            sentences = tqdm(list(sentences), "speaking", unit=" sentences", leave=False, disable=None)
+        pause_s = 0.0  # it stays 0 until something has been said
+        for sentence in sentences:
+            if pieces := self._pieces(sentence.text):
+                clauses = [clause for piece in pieces for clause in self._clauses(piece, voice)]
+                wave = _at_even_level(self.vocode(self._joined(clauses, "clause")), self.settings.hop)
+                yield np.pad(wave, (round(pause_s * self.rate), 0))
+                pause_s = PAUSES_S[sentence.ends]
+            elif pause_s:
+                pause_s = max(pause_s, PAUSES_S[sentence.ends])
+        if not pause_s:
             raise InputError("nothing to say in the text; write words in the model's symbols")
 
+    def _voice(self, speaker: str | None) -> int:
+        return speaker_id(self.default_speaker if speaker is None else speaker, self.speakers)
 
-def _piece_limit(config: Mapping[str, Any]) -> int:
-    """How many symbols to speak at once. Attention over the whole text fails beyond the lengths that it trained on."""
-    is_local = config["model"].get("mixer") == "conv" or config["model"].get("attention") == "window"
-    if is_local and config.get(
-        "language"
-    ):  # other models keep the cuts, and so the output, that they were released with
-        return max(config["longest_text"], LOCAL_LIMIT)
-    return config["longest_text"]
+    def _pieces(self, text: str) -> list[Piece]:
+        """What can be said of a text. The user is told of the rest."""
+        pieces = []
+        sentences = [each.text for each in prose.split_sentences(prose.clean(text), self.language)]
+        for sentence in sentences if self.language else [text]:
+            runs = self.tokenizer.pieces(sentence, self._limit)
+            rises = prose.rises(sentence, self.language)
+            pieces += [Piece(run, rises and run is runs[-1]) for run in runs]
+            doubts = [doubt for doubt in self.tokenizer.doubts(sentence) if doubt not in self._told]
+            self._told.update(doubts)
+            if self.tokenizer.left_out(sentence) or (speakable(sentence) and not runs):
+                self.omissions += 1
+                doubts = doubts or ["not all of it can be said in the model's symbols"]
+            for doubt in doubts:
+                warn(f"{sentence[:40]!r}: {doubt}")
+        return pieces
+
+    def _generate(self, pieces: list[Piece], voice: int) -> list[tuple[Tensor, Tensor]]:
+        """Speak the pieces as one batch: each one's mel (frames, mels), and the token of each frame (frames,)."""
+        rows = [torch.tensor(self.tokenizer.ids(piece.symbols)) for piece in pieces]
+        tokens = pad_sequence(rows, batch_first=True).to(self._device)  # (B, N)
+        token_lengths = tokens.count_nonzero(1)
+        inputs = tokens, token_lengths, torch.full_like(token_lengths, voice)
+        if isinstance(self.model, FastSpeech):
+            rise = tokens.new_tensor([[piece.rises] for piece in pieces])
+            mels, lengths, paths, *_ = self.model.generate(*inputs, rise=rise, **self._controls)
+        else:
+            mels, lengths, attention, stopped = self.model.generate(*inputs, self._seed)
+            paths = attention.argmax(2).repeat_interleave(self.model.r, dim=1)  # (B, T)
+            for piece in itertools.compress(pieces, ~stopped):
+                self.omissions += 1
+                warn(f"{''.join(piece.symbols)[:40]!r}: reached the step cap without stopping; train for longer")
+        return [(mel[:n], path[:n]) for mel, path, n in zip(mels.cpu(), paths.cpu(), lengths, strict=True)]
+
+    def _clauses(self, piece: Piece, voice: int) -> tuple[Tensor, ...]:
+        """The piece's mel, cut at the quietest frame of each clause's mark, if the model paused there.
+
+        Speakers who record single short sentences hardly stop at a comma, which makes a long one hard to follow.
+        """
+        ((mel, path),) = self._generate([piece], voice)
+        level_db = 20 * (self.settings.log_base**mel).sum(1).log10()  # (frames,)
+        cuts = []
+        for token, (symbol, following) in enumerate(itertools.pairwise(piece.symbols), 1):  # after the start token
+            if symbol in CLAUSE_MARKS:
+                last = token + (following == " ")  # characters put the pause on either
+                quietest_db, frame = level_db.where((token <= path) & (path <= last), math.inf).min(0)
+                if quietest_db < level_db.max() - QUIET_DB:
+                    cuts.append(int(frame))
+        return mel.tensor_split(sorted(cuts))
+
+    def _joined(self, mels: Sequence[Tensor], kind: str) -> np.ndarray:
+        """The mels, with that kind of pause between them."""
+        frames = round(PAUSES_S[kind] * self.rate / self.settings.hop)
+        pause = torch.full((frames, self.settings.n_mels), self._silence)
+        return torch.cat([part for mel in mels for part in (pause, mel)][1:]).numpy()
 
 
 def _at_even_level(wave: np.ndarray, hop: int) -> np.ndarray:
-    """Scale the speech to LEVEL_DB, or as near as its peak allows. Frames far under the mean power are pauses."""
-    power = np.square(wave[: len(wave) // hop * hop]).reshape(-1, hop).mean(1)
-    if not power.any():
-        return wave
+    """Scale the speech to LEVEL, or as near as its peak allows. Frames far under the mean power are pauses."""
+    power = np.square(wave).reshape(-1, hop).mean(1) + 1e-20
     speech_rms = math.sqrt(power[power > power.mean() / 100].mean())
-    return wave * min(10 ** (LEVEL_DB / 20) / speech_rms, MAX_PEAK / float(np.abs(wave).max()))
+    return wave / max(speech_rms / LEVEL, float(abs(wave).max()) / MAX_PEAK)
 
 
 def evaluate(synthesizer: Synthesizer, data: str | Path, cache: str | Path | None = None) -> dict[str, Any]:
     """Speak the corpus's transcripts, and compare with its recordings under dynamic time warping."""
     settings = synthesizer.settings
     corpus = read_corpus(data)
-    corpus = replace(corpus, utterances=corpus.test_part())
-    clips = sentences.load(corpus, settings, synthesizer._tokenizer, cache)
-    to_natural_log = np.log(settings.log_base)
-    scores: dict[str, list[float]] = dict(mcd_db=[], length_error_percent=[], variance_ratio=[], pitch_error_cents=[])
-    for speaker, indices in clips.groups(lambda u: u.speaker).items():
-        name = (speaker or corpus.root.resolve().name) if len(synthesizer.speakers) > 1 else None
-        if name and tidy(name) not in synthesizer.speakers:
-            raise InputError(f"{data}: the model has no speaker {name!r}; give recordings of {synthesizer.speakers}")
-        mels = synthesizer.mels([clips.utterances[index].text for index in indices], name)
-        for index, mel in zip(indices, mels, strict=True):
-            real = clips[index].astype(float)  # (frames, mels + 1)
-            real_mel = real[:, :-1]
-            distortion, path = mel_cepstral_distortion(mel * to_natural_log, real_mel * to_natural_log)
-            scores["mcd_db"].append(distortion)
-            scores["length_error_percent"].append(100 * abs(len(mel) / len(real) - 1))
-            scores["variance_ratio"].append(mel.var(0).mean() / real_mel.var(0).mean())
+    clips = tts.load(replace(corpus, utterances=corpus.test_part()), settings, synthesizer.tokenizer, cache)
+    clips = clips.where(lambda u: synthesizer.can_say(u.text))
+    to_natural_log = math.log(settings.log_base)
+    scores = defaultdict(list)
+    for index, u in enumerate(clips.utterances):
+        speaker = (u.speaker or corpus.root.resolve().name) if len(synthesizer.speakers) > 1 else None
+        (mel,) = synthesizer.mels([u.text], speaker)
+        real = clips[index].astype(float)  # (frames, mels + 1)
+        real_mel = real[:, :-1]
+        distortion, path = mel_cepstral_distortion(mel * to_natural_log, real_mel * to_natural_log)
+        scores["mcd_db"].append(distortion)
+        scores["length_error_percent"].append(100 * abs(len(mel) / len(real) - 1))
+        scores["variance_ratio"].append(mel.var(0).mean() / real_mel.var(0).mean())
 
-            spoken_hz = pitch(synthesizer.vocode(mel), settings).numpy()[path[:, 0]]
-            real_hz = real[path[:, 1], -1]
-            voiced = (spoken_hz > 0) & (real_hz > 0)
-            scores["pitch_error_cents"] += (1200 * np.abs(np.log2(spoken_hz[voiced] / real_hz[voiced]))).tolist()
+        spoken_frames, real_frames = path.T
+        spoken_hz = pitch(synthesizer.vocode(mel), settings).numpy()[spoken_frames]
+        real_hz = real[real_frames, -1]
+        voiced = spoken_hz * real_hz > 0
+        scores["pitch_error_cents"] += list(1200 * abs(np.log2(spoken_hz[voiced] / real_hz[voiced])))
     means = {name: float(np.mean(values)) if values else None for name, values in scores.items()}
     return means | {"utterances": len(clips)}

@@ -34,8 +34,12 @@ TINY = {
     ),
     "tacotron": (
         "train_tts",
-        "--batch-frames 400 --set embedding_width=4 encoder_width=8 speaker_width=2 prenet_width=4 decoder_width=8 "
+        "--model tacotron --batch-frames 400 --set embedding_width=4 encoder_width=8 speaker_width=2 prenet_width=4 decoder_width=8 "
         "attention_width=4 postnet_width=4 postnet_layers=2",
+    ),
+    "fastspeech": (
+        "train_tts",
+        "--batch-frames 400 --set width=8 hidden_width=8 encoder_layers=1 decoder_layers=1 predictor_width=4",
     ),
     "diffspeech": (
         "train_tts",

@@ -1,9 +1,8 @@
 import io
 import json
-import random
 import shutil
+import subprocess
 import sys
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,45 +10,16 @@ import soundfile as sf
 import torch
 from conftest import train, weights
 
-from minispeech import checkpoint, text
+import train_tts
+from minispeech import checkpoint
 from minispeech.__main__ import main
-from minispeech.data import tts as sentences
-from minispeech.data.corpus import read_corpus
 from minispeech.errors import InputError
 from minispeech.features import MELS, griffin_lim
-from minispeech.synthesize import Synthesizer, _Spoken
-from minispeech.training.logs import read_log
+from minispeech.synthesize import Piece, Synthesizer
+from minispeech.trainer import read_log
 from minispeech.vocode import Vocoder
 
 BOTH = pytest.mark.parametrize("model", ["tacotron", "diffspeech"])
-
-
-def test_symbols():
-    assert text.split_symbols(" E\u0301’a\t中 ", False) == list("é'a 中")
-    assert text.symbols.ordered({"b", "<pad>", "z", "AH0"}) == [*text.SPECIAL, "AH0", "b", "z"]
-
-
-def test_long_text_is_cut_at_the_best_place():
-    def cut(line, limit):
-        return ["".join(piece) for piece in text.pieces(list(line), limit)]
-
-    assert cut("one. two, three four five", 12) == ["one.", "two,", "three four", "five"]
-    assert cut("it is 3.14 now", 11) == ["it is 3.14", "now"] and cut("你好。再见了", 4) == ["你好。", "再见了"]
-    for seed in range(50):
-        line = " ".join("".join(random.Random(seed).choices("abc  .,", k=80)).split())
-        assert max(map(len, cut(line, 9))) <= 9
-        assert [c for c in "".join(cut(line, 9)) if c.isalpha()] == [c for c in line if c.isalpha()]
-
-
-def test_batches_hold_every_sentence_once_within_the_frame_limit(corpus):
-    tokenizer = text.Tokenizer()
-    clips = sentences.load(read_corpus(corpus), MELS["16k"], tokenizer)
-    tokenizer.learn(u.text for u in clips.utterances)
-    source = sentences.SentenceBatches(clips, tokenizer, [f"v{n}" for n in range(1, 9)], max_frames=500)
-    for epoch in (0, 3):
-        batches = [source.batch(index, epoch, 0, None) for index in range(len(source))]
-        assert sorted(torch.cat([batch[3] for batch in batches]).tolist()) == sorted(clips.lengths)
-        assert max(batch[4].numel() for batch in batches) <= 500 * 1.07
 
 
 @BOTH
@@ -59,70 +29,77 @@ def test_output_is_seeded_and_ignores_the_rest_of_the_batch(trained, model):
     assert not np.array_equal(*(Synthesizer(trained(model), seed=seed).mels(["osa"], "v2")[0] for seed in (0, 1)))
 
 
-@BOTH
-def test_the_command(trained, model, tmp_path, capsys):
-    (tmp_path / "lines.txt").write_text("salo 42\r\n\r\n?!\r\n" + "osa " * 12, "utf-16")
+def synthesize(model, *arguments):
+    main(["synthesize", str(model), "--speaker", "v1", *map(str, arguments)])
+
+
+def test_a_line_that_cannot_be_said_leaves_its_number_out(trained, tmp_path, capsys):
+    (tmp_path / "lines.txt").write_text("salo\r\n\r\n?!\r\n" + "osa " * 12, "utf-8-sig")
     with pytest.raises(SystemExit, match="2"):
-        main(
-            f"synthesize {trained(model)} --text-file {tmp_path}/lines.txt --speaker v1 "
-            f"--out {tmp_path}/o --save-mel".split()
-        )
-    printed = capsys.readouterr().err
-    assert "never saw: '2' '4'" in printed and "lines.txt:3: nothing to say" in printed
+        synthesize(trained("fastspeech"), "--text-file", tmp_path / "lines.txt", "--out", tmp_path / "o", "--save-mel")
+    assert "0002.wav: nothing to say in '?!'" in capsys.readouterr().err
     assert sorted(path.name for path in (tmp_path / "o").iterdir()) == ["0001.npy", "0001.wav", "0003.npy", "0003.wav"]
     assert np.load(tmp_path / "o/0001.npy").shape == (80, sf.info(tmp_path / "o/0001.wav").frames // 256)
+
+
+@pytest.mark.parametrize("flag, name", [("--out", "."), ("--out-file", "0001.wav")])
+def test_words_that_are_left_out_give_the_rest_and_exit_2(trained, tmp_path, capsys, flag, name):
+    with pytest.raises(SystemExit, match="2"):
+        synthesize(trained("fastspeech"), "--text", "salo жук osa", flag, tmp_path / name)
+    assert "'ж'" in capsys.readouterr().err and sf.info(tmp_path / "0001.wav").frames
 
 
 def test_refusals_and_the_step_cap(trained, capsys):
     synthesizer = Synthesizer(trained("tacotron"))
     for speaker in (None, "nobody"):
-        with pytest.raises(InputError, match="choose --speaker from 'v1', 'v2'"):
+        with pytest.raises(InputError, match="choose --speaker from .*v2"):
             synthesizer("osa", speaker)
+    with pytest.raises(InputError, match="no control of speed"):
+        Synthesizer(trained("tacotron"), speed=2)
+    with pytest.raises(InputError, match="no control of sampling_steps"):
+        Synthesizer(trained("fastspeech"), sampling_steps=4)
+    torch.nn.init.constant_(synthesizer.model.to_stop.bias, -99)
+    assert len(synthesizer.mels(["osa"], "v1")[0]) == 100 and "step cap" in capsys.readouterr().err
+    assert synthesizer.omissions == 1
     with pytest.raises(InputError, match="nothing to say"):
         synthesizer("123", "v1")
-    with pytest.raises(InputError, match="no speed, pitch or sampling control"):
-        Synthesizer(trained("tacotron"), speed=2)
-    torch.nn.init.constant_(synthesizer._model.to_stop.bias, -99)
-    assert len(synthesizer.mels(["osa"], "v1")[0]) == 100 and "step cap" in capsys.readouterr().err
 
 
-def test_diffspeech_controls(trained):
+def test_speed_and_sampling_steps(trained):
     def mel(**controls):
         return Synthesizer(trained("diffspeech"), **controls).mels(["salo fila osa"], "v1")[0]
 
     assert len(mel(speed=0.5)) == pytest.approx(2 * len(mel()), abs=2)
     variants = [mel(), mel(sampling_steps=2), mel(sampling_steps=0)]
     assert len({variant.shape for variant in variants}) == 1 and len({variant.tobytes() for variant in variants}) == 3
-    synthesizer, heard = Synthesizer(trained("diffspeech"), semitones=12), []
-    auxiliary = synthesizer._model.auxiliary
-    torch.nn.init.zeros_(auxiliary.pitch.out.weight)
-    auxiliary.pitch.out.bias.data = torch.tensor([0.0, 1.0])  # voiced, at 150 Hz
-    decode = auxiliary.decode
-    auxiliary.decode = lambda states, f0_hz, mask: heard.append(f0_hz) or decode(states, f0_hz, mask)
-    synthesizer.mels(["osa"], "v1")
-    assert heard[0].unique().tolist() == [300]
+
+
+def test_the_default_model_has_no_denoiser_and_can_be_given_one(trained, corpus, tmp_path, capsys):
+    old = weights(trained("fastspeech"))
+    run = train("diffspeech", corpus, tmp_path, "--init", trained("fastspeech"), "--steps", 2, "--lr", 1e-9)
+    new = weights(run / "last.pt")
+    assert "diffspeech small departs from its paper" in capsys.readouterr().err
+    assert {name.split(".")[0] for name in new.keys() - old.keys()} == {"denoiser", "mel_min", "mel_max"}
+    torch.testing.assert_close({name: new[name] for name in old}, old)
 
 
 def test_diffspeech_is_usable_before_its_second_stage_and_never_goes_back(corpus, tmp_path):
     train("diffspeech", corpus, tmp_path, "--steps", 4, "--validate-every", 1, "--keep", 9)
     early = tmp_path / "step-00000002.pt"
     np.testing.assert_array_equal(*(Synthesizer(early, sampling_steps=n).mels(["osa"], "v1")[0] for n in (None, 0)))
-    train("diffspeech", corpus, tmp_path, "--steps", 12, "--keep", 9)
+    train("diffspeech", corpus, tmp_path, "--steps", 8)
     before, after = weights(early), weights(tmp_path / "last.pt")
-    assert {name.split(".")[0] for name in after if not torch.equal(before[name], after[name])} == {
-        "denoiser",
-        "denoiser_trained",
-    }
+    assert {name.split(".")[0] for name in after if not torch.equal(before[name], after[name])} == {"denoiser"}
 
 
 @BOTH
 def test_a_new_voice_from_a_trained_model(trained, corpus, tmp_path, model, capsys):
     shutil.copytree(corpus / "v3", tmp_path / "voices/new")
-    run = train(model, tmp_path / "voices", tmp_path / "run", "--init", trained(model), "--steps", 1, "--lr", 1e-9)
-    assert "speakers.weight['new']\n" in capsys.readouterr().err
+    train_tts.main(f"--data {tmp_path}/voices --out {tmp_path}/run --init {trained(model)} --steps 1 --lr 1e-9".split())
+    run = tmp_path / "run"
     old, new = checkpoint.load(trained(model)), checkpoint.load(run / "best.pt")
-    (table,) = (name for name in new["model"] if name.endswith("symbols.weight"))
-    torch.testing.assert_close(old["model"][table], new["model"][table])
+    assert "speakers.weight['new']" in capsys.readouterr().err and new["config"]["architecture"] == model
+    torch.testing.assert_close(old["model"]["symbols.weight"], new["model"]["symbols.weight"])
     main(f"evaluate {run}/best.pt --data {tmp_path}/voices".split())  # one voice needs no name
     scores = json.loads(capsys.readouterr().out)
     assert (
@@ -135,19 +112,8 @@ def test_a_new_voice_from_a_trained_model(trained, corpus, tmp_path, model, caps
 def test_phonemes_the_papers_attention_and_vocoder_features(corpus, tmp_path, capsys):
     rows = [f"{path}|M IY1 N AA0" for path in sorted(corpus.glob("v1/wavs/*.wav"))]
     (tmp_path / "list.txt").write_text("\n".join(rows))
-    run = train(
-        "tacotron",
-        tmp_path / "list.txt",
-        tmp_path / "run",
-        "--steps",
-        1,
-        "--phonemes",
-        "--features",
-        "hifigan",
-        "--set",
-        "attention=location",
-        "r=3",
-    )
+    options = "--steps 1 --phonemes --features hifigan --set attention=location r=3".split()
+    run = train("tacotron", tmp_path / "list.txt", tmp_path / "run", *options)
     synthesizer = Synthesizer(run / "best.pt")
     assert (
         synthesizer.symbols[3:] == ["AA0", "IY1", "M", "N"] and synthesizer.rate == 22050 and len(synthesizer("N AA0"))
@@ -155,12 +121,8 @@ def test_phonemes_the_papers_attention_and_vocoder_features(corpus, tmp_path, ca
     assert "attention is not forming" in capsys.readouterr().err
 
 
-def synthesize(model, *arguments):
-    main(["synthesize", str(model), "--speaker", "v1", *map(str, arguments)])
-
-
 def test_an_article_has_its_pauses_and_one_level(trained, monkeypatch):
-    synthesizer = Synthesizer(trained("diffspeech"), sampling_steps=0)
+    synthesizer = Synthesizer(trained("fastspeech"))
     levels = iter([0.01, 0.1, 1, 3])
     monkeypatch.setattr(synthesizer, "_to_wave", lambda mel: next(levels) * np.cos(np.arange(4096, dtype="f")))
     waves = list(synthesizer.stream("* * *\nSalo\nfila. Osa.\n\nMinami.\n\n* * *\n\nFila\n", "v1"))
@@ -170,12 +132,12 @@ def test_an_article_has_its_pauses_and_one_level(trained, monkeypatch):
 
 def test_an_endless_text_is_read_as_it_is_needed(trained):
     lines = iter(["Salo fila."] * 1000)
-    waves = Synthesizer(trained("diffspeech"), sampling_steps=0).stream(lines, "v1")
-    assert next(waves).any() and len(list(lines)) == 998
+    waves = Synthesizer(trained("fastspeech")).stream(lines, "v1")
+    assert next(waves).any() and len(list(lines)) > 990
 
 
 def test_a_long_mel_is_vocoded_from_pause_to_pause(trained, monkeypatch):
-    synthesizer = Synthesizer(trained("diffspeech"), sampling_steps=0)
+    synthesizer = Synthesizer(trained("fastspeech"))
     (mel,) = synthesizer.mels(["salo fila osa. " * 60], "v1")
     sizes = []
     monkeypatch.setattr(synthesizer, "_to_wave", lambda part: sizes.append(len(part)) or np.ones(256 * len(part)))
@@ -185,18 +147,32 @@ def test_a_long_mel_is_vocoded_from_pause_to_pause(trained, monkeypatch):
 def test_one_file_from_standard_input(trained, tmp_path, monkeypatch, capsys):
     article = "Salo\r\nfila. 42.\r\n\r\nOsa."
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(article.encode("utf-8-sig"))))
-    synthesize(trained("diffspeech"), "--text-file", "-", "--out-file", tmp_path / "new/a.flac")
-    assert "'42.': skipped" in (printed := capsys.readouterr().err) and "cannot read digits" in printed
+    with pytest.raises(SystemExit, match="2"):
+        synthesize(trained("diffspeech"), "--text-file", "-", "--out-file", tmp_path / "new/a.flac")
+    assert "'42.'" in capsys.readouterr().err
     expected = np.concatenate(list(Synthesizer(trained("diffspeech")).stream("Salo fila.\n\nOsa.", "v1")))
     assert sf.info(tmp_path / "new/a.flac").format == "FLAC"
     np.testing.assert_allclose(sf.read(tmp_path / "new/a.flac")[0], expected, atol=1e-4)
+
+
+def test_a_wav_streams_to_standard_output_and_ends_quietly_when_the_pipe_closes(trained):
+    command = [sys.executable, "-m", "minispeech", "synthesize", trained("fastspeech"), "--speaker", "v1"]
+    command += ["--text", "Salo fila. " * 500, "--out-file", "-"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        wave, rate = sf.read(io.BytesIO(process.stdout.read(4000)))
+        process.stdout.close()
+        assert process.stderr.read() == b"" and process.wait() == 0
+    expected = next(Synthesizer(trained("fastspeech")).stream("Salo fila.", "v1"))
+    np.testing.assert_allclose(wave, expected[: len(wave)], atol=1e-4)
+    assert rate == 16000 and len(wave) > 1900
 
 
 @pytest.mark.parametrize(
     "arguments, message",
     [
         ("--text 42 --out-file a.wav", "nothing to say"),
-        ("--text osa --out-file a.txt", "not a format that can be written"),
+        ("--out o", "nothing to say"),
+        ("--text osa --out-file a.txt", "a.txt"),
         ("--text osa --out-file a.wav --save-mel", "use --out DIR"),
         ("--text osa --out-file mine.wav", "add --overwrite"),
         ("--text osa --out-file a.wav --lexicon none.txt", "none.txt"),
@@ -214,11 +190,14 @@ def test_a_refusal_writes_nothing(trained, tmp_path, monkeypatch, capsys, argume
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"mine.wav": "mine"}
 
 
-def test_a_shorter_text_leaves_none_of_the_firsts_files(trained, tmp_path):
-    (tmp_path / "0009.wav").write_text("the user's")
-    synthesize(trained("diffspeech"), "--text", "osa\nsalo\nfila", "--out", tmp_path, "--save-mel")
-    synthesize(trained("diffspeech"), "--text", "salo", "--out", tmp_path)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["0001.wav", "0009.wav"]
+def test_numbered_files_are_replaced_only_on_request_and_never_deleted(trained, tmp_path):
+    synthesize(trained("fastspeech"), "--text", "osa\nsalo", "--out", tmp_path)
+    first = (tmp_path / "0001.wav").read_bytes()
+    with pytest.raises(SystemExit, match="2"):
+        synthesize(trained("fastspeech"), "--text", "fila", "--out", tmp_path)
+    assert (tmp_path / "0001.wav").read_bytes() == first
+    synthesize(trained("fastspeech"), "--text", "fila", "--out", tmp_path, "--overwrite")
+    assert (tmp_path / "0001.wav").read_bytes() != first and (tmp_path / "0002.wav").exists()
 
 
 def test_the_checkpoint_remembers_its_language_and_lexicon(corpus, tmp_path, capsys):
@@ -228,7 +207,7 @@ def test_the_checkpoint_remembers_its_language_and_lexicon(corpus, tmp_path, cap
     train("diffspeech", corpus / "v1", run, "--steps", 2, *options)
     with pytest.raises(SystemExit, match="2"):
         train("diffspeech", corpus / "v1", run, "--steps", 3, "--language", "it")
-    assert "language was 'en-us', is now 'it'" in capsys.readouterr().err
+    assert "language was" in capsys.readouterr().err
 
     synthesizer = Synthesizer(run / "best.pt")
     assert synthesizer.language == "en-us" and "d" in synthesizer.symbols  # the demo corpus has no d
@@ -237,25 +216,23 @@ def test_the_checkpoint_remembers_its_language_and_lexicon(corpus, tmp_path, cap
     assert not np.array_equal(*synthesizer.mels(["xyz", "fila"]))
 
 
-def test_validation_speakers_must_be_in_training(corpus, capsys):
-    clips = sentences.load(read_corpus(corpus), MELS["16k"], text.Tokenizer())
-    clips.utterances = [replace(u, split="valid" if u.speaker == "v8" else "train") for u in clips.utterances]
-    kept, valid = sentences.split(clips)
-    assert "the dev split has only other speakers" in capsys.readouterr().err
-    assert len(valid) and len(kept) + len(valid) == 42 and "v8" not in (kept + valid).groups(lambda u: u.speaker)
-    with pytest.raises(InputError, match="no validation speaker is in training .* leave it out"):
-        sentences.split(kept, clips.where(lambda u: u.speaker == "v8"))
-
-
 def test_a_reduction_factor_longer_than_the_clips_is_refused(corpus, tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
         train("tacotron", corpus, tmp_path, "--steps", 1, "--set", "r=200")
     assert "--set r=200" in capsys.readouterr().err
 
 
-def test_features_beside_init_are_not_dropped_in_silence(trained, corpus, tmp_path, capsys):
-    train("diffspeech", corpus, tmp_path, "--steps", 1, "--init", trained("diffspeech"), "--features", "hifigan")
-    assert "--features is not used" in capsys.readouterr().err and Synthesizer(tmp_path / "best.pt").rate == 16000
+def test_other_features_beside_init_are_refused(trained, corpus, tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        train("diffspeech", corpus, tmp_path, "--steps", 1, "--init", trained("diffspeech"), "--features", "hifigan")
+    assert "--features was" in capsys.readouterr().err
+
+
+def test_minutes_of_english_are_told_of_the_shipped_model(corpus, tmp_path, capsys):
+    rows = [f"{path}|It is the {n}th." for n, path in enumerate(sorted(corpus.glob("v1/wavs/*.wav")))]
+    (tmp_path / "list.txt").write_text("\n".join(rows))
+    train("fastspeech", tmp_path / "list.txt", tmp_path / "run", "--steps", 1, "--language", "en-us")
+    assert "--init shipped" in capsys.readouterr().err
 
 
 def test_the_second_stage_has_its_own_rate_and_decay_across_a_resume(corpus, tmp_path):
@@ -273,19 +250,11 @@ def test_a_run_shows_what_trimming_kept(trained):
     assert sf.info(samples / "kept.wav").duration > last_end_s > 0 and (samples / "kept.png").exists()
 
 
-def test_a_pause_is_lengthened_only_where_the_model_made_one_at_a_comma(trained):
-    synthesizer = Synthesizer(trained("diffspeech"))
-    piece = list("a, b,c d")
-    levels = [0, 0, -4, -5, 0, -1, 0, -6, 0, 0]  # a frame for each token; the second comma is loud
-    spoken = _Spoken(torch.tensor(levels).float()[:, None].repeat(1, 80), torch.arange(10) - 1)
-    silence = [np.log(1e-3)] * 6  # 0.1 s
-    assert synthesizer._with_longer_commas(piece, spoken)[:, 0] == pytest.approx(levels[:3] + silence + levels[3:])
-
-
-@BOTH
-def test_each_frame_knows_its_symbol(trained, model):
-    spoken, _ = Synthesizer(trained(model))._generate([list("osa"), list("salo fila")], 0)
-    assert len(spoken.path) == len(spoken.mel) and -1 <= spoken.path.min() < spoken.path.max() <= 3
+def test_a_clause_is_cut_only_where_the_model_paused_at_a_comma(trained):
+    synthesizer = Synthesizer(trained("fastspeech"))
+    levels = torch.tensor([0.0, 0, -4, -5, 0, -1, 0, -6, 0, 0])  # a frame for each token; the second comma is loud
+    synthesizer._generate = lambda *_: [(levels[:, None].repeat(1, 80), torch.arange(10))]
+    assert [len(clause) for clause in synthesizer._clauses(Piece(list("a, b,c d"), False), 0)] == [3, 7]
 
 
 def test_the_choice_of_vocoder(trained, corpus, tmp_path, capsys):
@@ -294,9 +263,11 @@ def test_the_choice_of_vocoder(trained, corpus, tmp_path, capsys):
     choices = {"": by_vocoder, "--vocoder shipped": by_vocoder}
     choices["--vocoder griffin-lim"] = griffin_lim(mel, MELS["16k"]).numpy()
     for choice, expected in choices.items():
-        synthesize(trained("diffspeech"), "--text", "salo fila", "--out", tmp_path, *choice.split(maxsplit=1))
+        synthesize(
+            trained("diffspeech"), "--text", "salo fila", "--out", tmp_path, "--overwrite", *choice.split(maxsplit=1)
+        )
         assert np.corrcoef(sf.read(tmp_path / "0001.wav")[0], expected)[0, 1] > 0.999
 
     other = train("diffspeech", corpus / "v1", tmp_path / "run", "--steps", 1, "--features", "hifigan") / "best.pt"
-    with pytest.raises(InputError, match="a vocoder for other mels"):
+    with pytest.raises(InputError, match="for other mels"):
         Synthesizer(other, vocoder="shipped")

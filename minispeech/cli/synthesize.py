@@ -1,8 +1,10 @@
 """Speak a text: each line to a numbered file, or all of it to one."""
 
 import argparse
-import re
+import codecs
+import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,84 +12,71 @@ from tqdm import tqdm
 
 from .. import audio, flags, synthesize
 from ..errors import InputError, read_lines, say
-from ..synthesize import Synthesizer
+from ..synthesize import BATCH_SIZE, Synthesizer
 from ..vocode import save_mel
-from . import options
-from .outputs import Outputs
+from . import common
 
-SAMPLING_STEPS: options.Option = dict(
+SAMPLING_STEPS: common.Option = dict(
     type=flags.WHOLE, metavar="N", help="DiffSpeech: DDIM steps; 0 is no diffusion (default: the full sampler)"
 )
-EVALUATE_FLAGS = {"--sampling-steps": SAMPLING_STEPS, "--vocoder": options.VOCODER}
-STANDARD_INPUT = "-"
-NUMBERED = re.compile(r"\d{4,}\.(wav|npy)")
+EVALUATE_FLAGS = {"--sampling-steps": SAMPLING_STEPS, "--vocoder": common.VOCODER}
+PIPE = Path("-")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("checkpoint", **options.CHECKPOINT)
-    target = parser.add_mutually_exclusive_group(required=True)
-    target.add_argument("--out", type=Path, metavar="DIR", help="a folder for 0001.wav and so on, a file a line")
-    target.add_argument("--out-file", type=Path, metavar="FILE", help="one file for it all, such as article.mp3")
-    add("--overwrite", **options.OVERWRITE)
-    add("--device", **options.DEVICE)
-    add("--seed", **options.SEED)
-    add("--sampling-steps", **SAMPLING_STEPS)
-    source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--text", help="what to say")
-    source.add_argument("--text-file", metavar="FILE", help="what to say; - is standard input")
-    add("--speaker", help="whose voice (default: the only one)")
-    add("--vocoder", **options.VOCODER)
+    add("checkpoint", **common.CHECKPOINT)
+    source = parser.add_mutually_exclusive_group().add_argument
+    source("--text", default="", help="what to say")
+    source("--text-file", type=Path, metavar="FILE", help="what to say; - is standard input")
+    target = parser.add_mutually_exclusive_group(required=True).add_argument
+    target("--out-file", type=Path, metavar="FILE", help="one file for it all; - streams a WAV to standard output")
+    target("--out", type=Path, metavar="DIR", help="a folder for 0001.wav and so on, a file a line")
+    target("--list-speakers", action="store_true", help="print the names of the voices")
+    add("--speaker", help="whose voice (default: the only one, or the best of the shipped ones)")
+    add("--speed", type=flags.POSITIVE, default=1.0, help="times the usual rate of speech (default: 1)")
+    add("--pitch", type=flags.number(float, -24, 24), default=0.0, help="semitones up or down (default: 0)")
     add("--lexicon", type=Path, metavar="FILE", help="lines of a word and how to say it (default: those of training)")
-    add("--speed", type=flags.POSITIVE, default=1.0, help="DiffSpeech: times the usual rate of speech (default: 1)")
-    add("--pitch", type=flags.number(float, -24, 24), default=0.0, help="DiffSpeech: semitones up or down (default: 0)")
+    add("--vocoder", **common.VOCODER)
+    add("--sampling-steps", **SAMPLING_STEPS)
     add("--save-mel", action="store_true", help="also write NNNN.npy (mels, frames) for another vocoder (default: off)")
+    add("--overwrite", **common.OVERWRITE)
+    add("--device", **common.DEVICE)
+    add("--seed", **common.SEED)
 
 
-def _read_text(args: argparse.Namespace) -> tuple[list[str], str]:
-    """The lines, and a name for them in messages."""
-    if args.text_file is None:
-        return args.text.splitlines(), "--text"
-    if args.text_file != STANDARD_INPUT:
-        return read_lines(Path(args.text_file)), args.text_file
-    try:
-        return sys.stdin.buffer.read().decode("utf-8-sig").splitlines(), "standard input"
-    except UnicodeDecodeError:
-        raise InputError("standard input: not UTF-8 text; convert it, or name the file after --text-file") from None
+def _read_text(args: argparse.Namespace) -> Iterator[str]:
+    """The lines. Those of standard input come as they are written."""
+    if args.text_file != PIPE:
+        yield from read_lines(args.text_file) if args.text_file else args.text.splitlines()
+        return
+    for line in codecs.iterdecode(sys.stdin.buffer, "utf-8-sig", "replace"):
+        if {"\ufffd", "\0"} & {*line}:  # UTF-16 without a mark has a zero beside each letter
+            raise InputError("standard input: not UTF-8; save it as UTF-8")
+        yield line
 
 
-def _write_lines(
-    args: argparse.Namespace, synthesizer: Synthesizer, lines: list[str], source: str, outputs: Outputs
-) -> None:
-    """A numbered file for each line that is not blank. One that cannot be said leaves its number out, and exits 2."""
-    written = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
-    todo = []
-    for index, (number, line) in enumerate(written, 1):
-        if not synthesizer.can_say(line):
-            say(f"error: {source}:{number}: nothing to say in {line[:40]!r}; write words in the model's symbols")
-            continue
-        path = outputs.claim(args.out / f"{index:04d}.wav")
-        if args.save_mel:
-            outputs.claim(path.with_suffix(".npy"))
-        todo.append((path, line))
+def _write_lines(args: argparse.Namespace, synthesizer: Synthesizer, inputs: list[Path | None]) -> None:
+    """A numbered file for each line that is not blank. One that cannot be said leaves its number out."""
+    lines = enumerate(filter(str.strip, _read_text(args)), 1)
+    texts = {args.out / f"{number:04d}.wav": line for number, line in lines}
+    if not texts:
+        raise InputError("nothing to say; give some words after --text or in --text-file")
+    common.check_outputs(args, [*texts, *(path.with_suffix(".npy") for path in texts if args.save_mel)], inputs)
+    paths = []
+    for path, line in texts.items():
+        if synthesizer.can_say(line):
+            paths.append(path)
+        else:
+            synthesizer.omissions += 1
+            say("; ".join([f"error: {path}: nothing to say in {line[:40]!r}", *synthesizer.tokenizer.doubts(line)]))
 
-    with tqdm(desc="speaking", total=len(todo), unit=" lines", leave=False, disable=None) as bar:
-        for start in range(0, len(todo), synthesize.BATCH_SIZE):
-            batch = todo[start : start + synthesize.BATCH_SIZE]
-            mels = synthesizer.mels([line for _, line in batch], args.speaker)
-            for (path, _), mel in zip(batch, mels, strict=True):
-                audio.write(path, synthesizer.vocode(mel), synthesizer.rate)
-                if args.save_mel:
-                    save_mel(path.with_suffix(".npy"), mel, synthesizer.settings)
-                bar.update()
-
-    if todo:
-        removed = outputs.remove_earlier(path for path in args.out.iterdir() if NUMBERED.fullmatch(path.name))
-        if removed:
-            say(f"removed {removed} numbered files that an earlier text had left in {args.out}")
-    if len(todo) < len(written):
-        raise SystemExit(2)
-    say(f"the speech is in {args.out}, from 0001.wav on")
+    for start in tqdm(range(0, len(paths), BATCH_SIZE), "speaking", leave=False, disable=None):
+        batch = paths[start : start + BATCH_SIZE]
+        for path, mel in zip(batch, synthesizer.mels([texts[path] for path in batch], args.speaker), strict=True):
+            audio.write(path, synthesizer.vocode(mel), synthesizer.rate)
+            if args.save_mel:
+                save_mel(path.with_suffix(".npy"), mel, synthesizer.settings)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -103,19 +92,22 @@ def run(args: argparse.Namespace) -> None:
         vocoder=args.vocoder,
         lexicon=args.lexicon,
     )
-    synthesizer.mels([], args.speaker)  # an unknown speaker is refused before anything is read or written
-    lines, source = _read_text(args)
-    if not any(line.strip() for line in lines):
-        raise InputError(f"{source}: nothing to say; write some words")
-
-    inputs = [Path(name) for name in (args.text_file, args.lexicon, args.vocoder) if name]
-    with Outputs(args, inputs=inputs) as outputs:
-        if args.out:
-            _write_lines(args, synthesizer, lines, source, outputs)
-            return
-        waves = synthesizer.stream(lines, args.speaker, progress=True)
-        audio.write_stream(outputs.claim(args.out_file), waves, synthesizer.rate)
-    say(f"the speech is in {args.out_file}")
+    inputs = [args.text_file, args.lexicon, args.vocoder and Path(args.vocoder)]
+    try:
+        if args.list_speakers:
+            print(*synthesizer.speakers, sep="\n", flush=True)
+        elif args.out:
+            _write_lines(args, synthesizer, inputs)
+        elif args.out_file == PIPE:
+            audio.write_pipe(sys.stdout.buffer, synthesizer.stream(_read_text(args), args.speaker), synthesizer.rate)
+        else:
+            common.check_outputs(args, [args.out_file], inputs)
+            waves = synthesizer.stream(_read_text(args), args.speaker, progress=True)
+            audio.write_stream(args.out_file, waves, synthesizer.rate)
+    except BrokenPipeError:  # the listener has left, and Python's last flush must not fail too
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    if synthesizer.omissions:
+        raise InputError("some of the text was not said, as told above; the rest is done")
 
 
 def evaluate(args: argparse.Namespace) -> dict[str, Any]:

@@ -22,30 +22,29 @@ Options, which the `small` preset uses:
 - `attention="window"` is hard monotonic attention, after He et al. 2019. It aligns in seconds, and in training
   each LSTM runs over all steps in one call. It has no guided-attention loss and no zoneout. See `WindowDecoder`.
 
-Axes: B batch, N tokens, T frames, S = T / r decoder steps, M mels, W memory width. Token 0 is padding.
+Axes: B batch, N tokens, T frames, S = T / r decoder steps, M mels, W memory width. Token 0 is padding, and
+masks are (B, length, 1).
 
 >>> model = Tacotron2(n_symbols=30, n_speakers=2, **PRESETS["small"])
 >>> items = [(torch.randint(1, 30, (n,)), torch.randn(4 * n, 80), 1) for n in (7, 9)]
 >>> tokens, token_lengths, mels, mel_lengths, stops, speakers = collate(items, model.r)
->>> losses, attention = model.losses(tokens, token_lengths, mels, mel_lengths, stops, speakers)
+>>> losses, prediction = model(tokens, token_lengths, mels, mel_lengths, stops, speakers)
 >>> sum(losses.values()).backward()
->>> mels, mel_lengths, attention, stopped = model.generate(tokens, token_lengths, speakers)
+>>> mels, mel_lengths, attention, stopped = model.eval().generate(tokens, token_lengths, speakers)
 >>> mels.shape[-1]
 80
 """
 
-import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-
-__all__ = ["BLOCKS", "PRESETS", "Batch", "Tacotron2", "alignment_score", "collate", "guided_attention_loss"]
 
 PRESETS: dict[str, dict[str, Any]] = {
     "small": dict(
@@ -60,7 +59,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         postnet_layers=3,
         dropout=0.3,
         mel_loss="l1",
-        zoneout=0.0,  # only location attention has it
     ),
     "paper": {},
 }
@@ -72,7 +70,7 @@ MOVE_WEIGHT = 0.3  # of the loss that trains window attention
 
 
 class Batch(NamedTuple):
-    """What `collate` gives, in the order that `Tacotron2.losses` takes it."""
+    """What `collate` gives, in the order that `Tacotron2` takes it."""
 
     tokens: Tensor  # (B, N)
     token_lengths: Tensor  # (B,)
@@ -89,7 +87,6 @@ class Prediction(NamedTuple):
     after: Tensor  # (B, T, M): and after it
     stop_logits: Tensor  # (B, T)
     attention: Tensor  # (B, S, N)
-    attention_losses: dict[str, Tensor]
 
 
 class Step(NamedTuple):
@@ -133,16 +130,13 @@ class Tacotron2(nn.Module):
         dropout: float = 0.5,
         prenet_dropout: float = 0.5,
         zoneout: float = 0.1,
-        *,
         mel_loss: str = "mse",
     ) -> None:
         super().__init__()
-        if mel_loss not in MEL_ERRORS:
-            raise ValueError(f"mel_loss is one of {', '.join(MEL_ERRORS)}")
-        if attention not in ("location", "window") or r < 1 or postnet_layers < 1:
-            raise ValueError("attention must be 'location' or 'window', and r and postnet_layers at least 1")
-        if encoder_width % 2 or location_kernel % 2 == 0 or prenet_dropout >= 1:
-            raise ValueError("encoder_width must be even, location_kernel odd, and prenet_dropout under 1")
+        if attention not in ("location", "window") or mel_loss not in MEL_ERRORS:
+            raise ValueError("attention must be 'location' or 'window', and mel_loss 'mse' or 'l1'")
+        if encoder_width % 2 or not location_kernel % 2 or r < 1 or prenet_dropout >= 1:
+            raise ValueError("encoder_width must be even, location_kernel odd, r over 0, and prenet_dropout under 1")
         self.r = r
         self.mel_error = MEL_ERRORS[mel_loss]
         self.dropout = nn.Dropout(dropout)
@@ -180,72 +174,15 @@ class Tacotron2(nn.Module):
         self.postnet = nn.ModuleList(postnet)
 
     def forward(
-        self, tokens: Tensor, token_lengths: Tensor, mels: Tensor, speakers: Tensor, mel_lengths: Tensor | None = None
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Teacher-forced: mels before and after the postnet (B, T, M), stop logits (B, T), attention (B, S, N).
-
-        Window attention trains only through `losses`. Its choices are hard, so no gradient reaches it or its aligner
-        from these outputs.
-        """
-        if mel_lengths is None:
-            mel_lengths = torch.full_like(token_lengths, mels.shape[1])
-        predicted = self._teacher_force(tokens, token_lengths, self._standardise(mels), mel_lengths, speakers)
-        before = self._unstandardise(predicted.before)
-        after = self._unstandardise(predicted.after)
-        return before, after, predicted.stop_logits, predicted.attention
-
-    def losses(
         self, tokens: Tensor, token_lengths: Tensor, mels: Tensor, mel_lengths: Tensor, stops: Tensor, speakers: Tensor
-    ) -> tuple[dict[str, Tensor], Tensor]:
-        """The terms to add up for a batch from `collate`, by name, and its attention (B, S, N)."""
-        target = self._standardise(mels)
-        predicted = self._teacher_force(tokens, token_lengths, target, mel_lengths, speakers)
+    ) -> tuple[dict[str, Tensor], Prediction]:
+        """Predict each step's frames from the true ones before them: the terms to add up, by name, and the prediction.
 
-        mel_error = self.mel_error(predicted.before - target) + self.mel_error(predicted.after - target)  # (B, T, M)
-        # Padding is masked below, so each sentence has one frame whose label is 1.
-        stop_error = F.binary_cross_entropy_with_logits(predicted.stop_logits, stops.to(target), reduction="none")
-        frame_mask = length_mask(mel_lengths, mels.shape[1])
-        losses = dict(mel=masked_mean(mel_error.mean(2), frame_mask), stop=masked_mean(stop_error, frame_mask))
-        return predicted.attention_losses | losses, predicted.attention
-
-    @torch.no_grad()
-    def generate(self, tokens: Tensor, token_lengths: Tensor, speakers: Tensor, seed: int = 0) -> tuple[Tensor, ...]:
-        """Mels (B, T, M), their lengths, attention (B, S, N), and whether each item stopped before its cap.
-
-        In either mode the model runs as in evaluation. `seed` sets the prenet's dropout, which is always on.
+        The arguments are a batch from `collate`, made for this model's r.
         """
-        with evaluating(self):
-            memory, mask = self._encode(tokens, token_lengths, speakers)
-            prenet = functools.partial(self.prenet, generator=torch.Generator().manual_seed(seed))
-            first_frame = self.mel_mean.new_zeros(len(tokens), len(self.mel_mean))
-
-            # Decode until every item has stopped or reached its cap. Its length is the cap until it stops.
-            step_lengths = (MAX_FRAMES_PER_TOKEN * token_lengths // self.r).clamp(min=1)
-            stopped = torch.zeros_like(token_lengths, dtype=torch.bool)
-            steps = []
-            for step in self.decoder.decode(memory, mask, prenet, self._project, first_frame):
-                steps.append(step)
-                stops_now = step.ended & (len(steps) <= step_lengths)
-                stopped |= stops_now
-                step_lengths = step_lengths.masked_fill(stops_now, len(steps))
-                if (step_lengths <= len(steps)).all():
-                    break
-
-            before = torch.cat([step.frames for step in steps], dim=1)  # (B, T, M)
-            attention = torch.stack([step.attention for step in steps], dim=1)  # (B, S, N)
-            mel_lengths = step_lengths * self.r
-            after = self._refine(before, length_mask(mel_lengths, before.shape[1]))
-        return self._unstandardise(after), mel_lengths, attention, stopped
-
-    def _teacher_force(
-        self, tokens: Tensor, token_lengths: Tensor, target: Tensor, mel_lengths: Tensor, speakers: Tensor
-    ) -> Prediction:
-        """Predict each step's frames from the true frames before them. `target` (B, T, M) is standardised."""
         memory, mask = self._encode(tokens, token_lengths, speakers)
-
-        n_frames = target.shape[1]
-        target = F.pad(target, (0, 0, 0, -n_frames % self.r))  # to whole steps, whatever r it was collated for
-        frame_mask = length_mask(mel_lengths, target.shape[1])
+        target = (mels - self.mel_mean) / self.mel_std
+        frame_mask = length_mask(mel_lengths, mels.shape[1])
         step_ends = slice(self.r - 1, None, self.r)  # the last frame of each step
         inputs = self.prenet(shifted(target[:, step_ends], 1))  # (B, S, prenet width)
 
@@ -255,52 +192,71 @@ class Tacotron2(nn.Module):
         else:
             path, aligner_loss = self.aligner(tokens, token_lengths, target, mel_lengths)
             outputs, attention, move_nll = self.decoder(memory, mask, inputs, path[:, step_ends])
-            step_mask = frame_mask[:, :: self.r]
-            losses = dict(aligner=aligner_loss, move=MOVE_WEIGHT * masked_mean(move_nll, step_mask))
-
+            losses = dict(aligner=aligner_loss, move=MOVE_WEIGHT * masked_mean(move_nll, frame_mask[:, step_ends]))
         before, stop_logits = self._project(outputs)
         after = self._refine(before, frame_mask)
-        return Prediction(before[:, :n_frames], after[:, :n_frames], stop_logits[:, :n_frames], attention, losses)
+
+        # Padding is masked, so each sentence has one frame whose stop label is 1.
+        mel_error = self.mel_error(before - target) + self.mel_error(after - target)  # (B, T, M)
+        stop_error = F.binary_cross_entropy_with_logits(stop_logits, stops, reduction="none")
+        losses.update(mel=masked_mean(mel_error, frame_mask), stop=masked_mean(stop_error[..., None], frame_mask))
+        return losses, Prediction(before, after, stop_logits, attention)
+
+    @torch.no_grad()
+    def generate(self, tokens: Tensor, token_lengths: Tensor, speakers: Tensor, seed: int = 0) -> tuple[Tensor, ...]:
+        """Mels (B, T, M), their lengths, attention (B, S, N), and whether each item stopped before its cap.
+
+        `seed` sets the prenet's dropout, which stays on in evaluation.
+        """
+        memory, mask = self._encode(tokens, token_lengths, speakers)
+        prenet = functools.partial(self.prenet, generator=torch.Generator().manual_seed(seed))
+        first_frame = torch.zeros_like(self.mel_mean).expand(len(tokens), -1)
+
+        # Decode until every item has stopped or reached its cap. Its length is the cap until it stops.
+        step_lengths = math.ceil(MAX_FRAMES_PER_TOKEN / self.r) * token_lengths
+        stopped = torch.zeros_like(token_lengths, dtype=torch.bool)
+        steps = []
+        for count, step in enumerate(self.decoder.decode(memory, mask, prenet, self._project, first_frame), 1):
+            steps.append(step)
+            stops_now = step.ended & (count <= step_lengths)
+            stopped |= stops_now
+            step_lengths = step_lengths.masked_fill(stops_now, count)
+            if count >= step_lengths.max():
+                break
+
+        frames, attention, _ = zip(*steps, strict=True)
+        before = torch.cat(frames, dim=1)  # (B, T, M)
+        mel_lengths = step_lengths * self.r
+        after = self._refine(before, length_mask(mel_lengths, before.shape[1]))
+        return after * self.mel_std + self.mel_mean, mel_lengths, torch.stack(attention, dim=1), stopped
 
     def _encode(self, tokens: Tensor, token_lengths: Tensor, speakers: Tensor) -> tuple[Tensor, Tensor]:
-        """The memory (B, N, W) and its mask (B, N)."""
-        n_tokens = tokens.shape[1]
+        """The memory (B, N, W), and where it is not padding (B, N)."""
+        _, n_tokens = tokens.shape
         mask = length_mask(token_lengths, n_tokens)
-        x = self.symbols(tokens).mT  # (B, embedding width, N)
+        x = self.symbols(tokens)
         for layer in self.convs:
             x = self.dropout(layer(x, mask).relu())
-        x = x.mT  # (B, N, encoder width)
 
         # The backward LSTM reads each text reversed in front of its padding. Packing would make a GPU wait.
         reverse = (token_lengths[:, None] - 1 - torch.arange(n_tokens, device=tokens.device)) % n_tokens
         onward, _ = self.onward(x)
         back, _ = self.back(take(x, reverse))
-        x = torch.cat([onward, take(back, reverse)], dim=2) * mask[..., None]
-
         speaker = self.speakers(speakers.view(-1, 1)).expand(-1, n_tokens, -1)  # (B, N, speaker width)
-        return torch.cat([x, speaker], dim=2), mask
+        return torch.cat([onward, take(back, reverse), speaker], dim=2), mask.squeeze(2)
 
     def _project(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         """The decoder's outputs (B, S, width + W) -> frames (B, T, M) and stop logits (B, T)."""
         frames = self.to_frames(outputs).unflatten(2, (-1, self.r))  # (B, S, M, r)
-        frames = frames.mT.flatten(1, 2)  # (B, T, M)
-        stop_logits = self.to_stop(outputs).flatten(1)  # (B, T)
-        return frames.to(self.mel_mean.dtype), stop_logits.to(self.mel_mean.dtype)  # full precision, under autocast
+        return frames.mT.flatten(1, 2), self.to_stop(outputs).flatten(1)
 
     def _refine(self, mels: Tensor, mask: Tensor) -> Tensor:
         """Add the postnet's correction to mels (B, T, M)."""
         *hidden_layers, last_layer = self.postnet
-        x = mels.mT  # (B, M, T)
+        x = mels
         for layer in hidden_layers:
             x = self.dropout(layer(x, mask).tanh())
-        correction = self.dropout(last_layer(x, mask))
-        return mels + correction.mT
-
-    def _standardise(self, mels: Tensor) -> Tensor:
-        return (mels - self.mel_mean) / self.mel_std
-
-    def _unstandardise(self, mels: Tensor) -> Tensor:
-        return mels * self.mel_std + self.mel_mean
+        return mels + self.dropout(last_layer(x, mask))
 
 
 class ConvLayer(nn.Module):
@@ -309,15 +265,13 @@ class ConvLayer(nn.Module):
     def __init__(self, n_in: int, n_out: int) -> None:
         super().__init__()
         self.conv = nn.Conv1d(n_in, n_out, kernel_size=5, padding=2, bias=False)
-        self.norm: nn.BatchNorm1d = MaskedBatchNorm(n_out)
+        self.norm = nn.BatchNorm1d(n_out)
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
-        """(B, n_in, length) with its mask (B, length) -> (B, n_out, length)."""
-        mask = mask[:, None]
-        x = self.conv(x * mask)
-        if isinstance(self.norm, MaskedBatchNorm):
-            return self.norm(x, mask)
-        return self.norm(x)  # a layer put in its place, such as SyncBatchNorm, takes no mask
+        """(B, length, n_in) -> (B, length, n_out)."""
+        x = self.conv((x * mask).mT).mT
+        real = mask.squeeze(2)
+        return torch.zeros_like(x).index_put([real], self.norm(x[real]))
 
 
 class Prenet(nn.Module):
@@ -372,42 +326,33 @@ class LocationDecoder(nn.Module):
         context = (alpha[:, None] @ memory)[:, 0]
         return context, alpha
 
+    def steps(self, memory: Tensor, mask: Tensor) -> Generator[Any, Any, None]:
+        """Start it with `next`. Then send it each step's input (B, ·), for the output (B, width + W) and α (B, N)."""
+        keys = self.key(memory)
+        h1 = c1 = h2 = c2 = memory.new_zeros(len(memory), self.first.hidden_size)
+        alpha_sum = mask / mask.sum(1, keepdim=True)  # uniform, for the first step alone
+        x = yield
+        for step in itertools.count():
+            context, alpha = self.attend(h1, alpha_sum, keys, memory, mask)
+            alpha_sum = alpha_sum + alpha if step else alpha
+            h1, c1 = self.first(torch.cat([context, x], dim=1), (h1, c1))
+            h2, c2 = self.second(h1, (h2, c2))
+            x = yield torch.cat([h2, context], dim=1), alpha
+
     def forward(self, memory: Tensor, mask: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """Teacher-forced, from the prenet's outputs (B, S, ·): outputs (B, S, width + W) and attention (B, S, N)."""
-        keys = self.key(memory)
-        zeros = memory.new_zeros(len(memory), self.first.hidden_size)
-
-        # Attention and the first LSTM feed each other.
-        h = c = zeros
-        alpha_sum = mask.to(memory.dtype) / mask.sum(1, keepdim=True)  # uniform, for the first step alone
-        first_states, contexts, alphas = [], [], []
-        for step, x in enumerate(inputs.unbind(1)):
-            context, alpha = self.attend(h, alpha_sum, keys, memory, mask)
-            alpha_sum = alpha_sum + alpha if step else alpha
-            h, c = self.first(torch.cat([context, x], dim=1), (h, c))
-            first_states.append(h)
-            contexts.append(context)
-            alphas.append(alpha)
-
-        # With a teacher, nothing that the second LSTM gives is fed back.
-        h = c = zeros
-        outputs = []
-        for first_state, context in zip(first_states, contexts, strict=True):
-            h, c = self.second(first_state, (h, c))
-            outputs.append(torch.cat([h, context], dim=1))
+        steps = self.steps(memory, mask)
+        next(steps)
+        outputs, alphas = zip(*map(steps.send, inputs.unbind(1)), strict=True)
         return torch.stack(outputs, dim=1), torch.stack(alphas, dim=1)
 
     def decode(self, memory: Tensor, mask: Tensor, prenet: Layer, project: Projection, frame: Tensor) -> Iterator[Step]:
         """The same steps without end, each fed the last frame (B, M) of the one before."""
-        keys = self.key(memory)
-        h1 = c1 = h2 = c2 = memory.new_zeros(len(memory), self.first.hidden_size)
-        alpha_sum = mask.to(memory.dtype) / mask.sum(1, keepdim=True)
-        for step in itertools.count():
-            context, alpha = self.attend(h1, alpha_sum, keys, memory, mask)
-            alpha_sum = alpha_sum + alpha if step else alpha
-            h1, c1 = self.first(torch.cat([context, prenet(frame)], dim=1), (h1, c1))
-            h2, c2 = self.second(h1, (h2, c2))
-            frames, stop_logits = project(torch.cat([h2, context], dim=1)[:, None])  # (B, r, M) and (B, r)
+        steps = self.steps(memory, mask)
+        next(steps)
+        while True:
+            output, alpha = steps.send(prenet(frame))
+            frames, stop_logits = project(output[:, None])  # (B, r, M) and (B, r)
             frame = frames[:, -1]
             yield Step(frames, alpha, ended=(stop_logits >= 0).any(1))  # a probability of a half or more
 
@@ -434,26 +379,23 @@ class ZoneoutCell(nn.LSTMCell):
 def collate(batch: Sequence[tuple[Any, Any, Any]], reduction_factor: int = 1) -> Batch:
     """Pad items of (tokens (N,), mel (T, M), speaker id) into a `Batch`.
 
-    Given the model's r, each mel loses its last T mod r frames, as in ttslearn. The default keeps every frame, which
-    suits a model of any r too: the model fills its last step with padding.
+    Each mel loses its last T mod r frames, as in ttslearn, where `reduction_factor` is the model's r.
     """
     tokens, mels, speakers = [], [], []
-    for item in batch:
-        n_frames = len(item[1]) // reduction_factor * reduction_factor
-        if len(item[0]) == 0 or n_frames == 0:
-            raise ValueError(f"every item needs a token and at least {reduction_factor} frames")
-        tokens.append(torch.as_tensor(item[0]))
-        mels.append(torch.as_tensor(item[1])[:n_frames])
-        speakers.append(torch.as_tensor(item[2]).reshape(1))
+    for text, mel, speaker in batch:
+        n_frames = len(mel) // reduction_factor * reduction_factor
+        tokens.append(torch.as_tensor(text))
+        mels.append(torch.as_tensor(mel[:n_frames]))
+        speakers.append(torch.as_tensor(speaker).reshape(1))
 
     mel_lengths = torch.tensor([len(mel) for mel in mels])
-    speaking = length_mask(mel_lengths - 1, int(mel_lengths.max()))
+    is_speaking = length_mask(mel_lengths - 1, int(mel_lengths.max())).squeeze(2)
     return Batch(
         tokens=pad_sequence(tokens, batch_first=True),
         token_lengths=torch.tensor([len(text) for text in tokens]),
         mels=pad_sequence(mels, batch_first=True),
         mel_lengths=mel_lengths,
-        stops=(~speaking).float(),
+        stops=(~is_speaking).float(),
         speakers=torch.stack(speakers).long(),
     )
 
@@ -466,44 +408,16 @@ def guided_attention_loss(attention: Tensor, token_lengths: Tensor, step_lengths
 
     The penalty is W = 1 - exp(-(n/N - s/S)² / 2g²) of Tachibana et al. 2018, with `width` as g.
     """
-    _, n_steps, n_tokens = attention.shape
-    step_at = relative_positions(n_steps, step_lengths)  # (B, S)
-    token_at = relative_positions(n_tokens, token_lengths)  # (B, N)
-    off_diagonal = step_at[:, :, None] - token_at[:, None, :]  # (B, S, N)
-    penalty = 1 - torch.exp(-off_diagonal.square() / (2 * width**2))
-    penalty = penalty * length_mask(token_lengths, n_tokens)[:, None]
-    return masked_mean((attention * penalty).sum(2), length_mask(step_lengths, n_steps))
+    step_at = relative_positions(attention, step_lengths)  # (B, S, 1)
+    token_at = relative_positions(attention.mT, token_lengths).mT  # (B, 1, N)
+    penalty = 1 - torch.exp(-(step_at - token_at).square() / (2 * width**2))
+    return masked_mean((attention * penalty).sum(2, keepdim=True), step_at < 1)
 
 
 def alignment_score(attention: Tensor, token_lengths: Tensor, step_lengths: Tensor) -> Tensor:
     """From 0 to 1: how sharp the attention (B, S, N) is, times how near the diagonal."""
-    sharpness = masked_mean(attention.amax(2), length_mask(step_lengths, attention.shape[1]))
+    sharpness = masked_mean(attention.amax(2, keepdim=True), length_mask(step_lengths, attention.shape[1]))
     return sharpness * (1 - guided_attention_loss(attention, token_lengths, step_lengths))
-
-
-class MaskedBatchNorm(nn.BatchNorm1d):
-    """A batch norm whose statistics leave padding out."""
-
-    def forward(self, x: Tensor, mask: Tensor) -> Tensor:  # type: ignore[override]
-        """x (B, channels, length), and a mask (B, 1, length) that is false on padding."""
-        if not self.training:
-            return super().forward(x)
-        x = x.to(self.weight.dtype)  # full precision, under autocast
-        count = mask.sum()
-        mean = (x * mask).sum((0, 2)) / count
-        centred = x - mean[:, None]
-        variance = (centred.square() * mask).sum((0, 2)) / count
-        if self.track_running_stats:
-            self._track(mean.detach(), unbiased_variance=variance.detach() * count / (count - 1).clamp(min=1))
-        scale = self.weight * (variance + self.eps).rsqrt()
-        return centred * scale[:, None] + self.bias[:, None]
-
-    def _track(self, mean: Tensor, unbiased_variance: Tensor) -> None:
-        """Update the running statistics as `nn.BatchNorm1d` does. With no momentum, they are a plain average."""
-        n_batches = self.get_buffer("num_batches_tracked").add_(1)
-        share = 1 / int(n_batches) if self.momentum is None else self.momentum
-        self.get_buffer("running_mean").lerp_(mean, share)
-        self.get_buffer("running_var").lerp_(unbiased_variance, share)
 
 
 class WindowDecoder(nn.Module):
@@ -527,15 +441,15 @@ class WindowDecoder(nn.Module):
 
     def attend(self, h: Tensor, token: Tensor, keys: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         """Score the moves from `token` (B, S): log probabilities (B, S, r + 1), and the same as attention (B, S, N)."""
-        last_token = mask.sum(1)[:, None, None] - 1
+        last_token = mask.sum(1).view(-1, 1, 1) - 1
         window = token[..., None] + torch.arange(self.r + 1, device=token.device)  # (B, S, r + 1)
         past_the_end = window > last_token
         window = window.minimum(last_token)
 
-        queries = self.query(h).unflatten(2, (self.r + 1, -1))  # (B, S, r + 1, attention width)
-        e = self.energy(torch.tanh(take(keys, window) + queries))[..., 0]
-        e = e.to(torch.promote_types(e.dtype, torch.float32))  # full precision, under autocast
-        log_p_move = e.masked_fill(past_the_end, -torch.inf).log_softmax(2)
+        window_keys = take(keys, window.flatten(1))  # (B, S·(r + 1), attention width)
+        queries = self.query(h).view_as(window_keys)
+        e = self.energy(torch.tanh(window_keys + queries)).view_as(window)
+        log_p_move = e.masked_fill(past_the_end, -torch.inf).log_softmax(2, dtype=torch.float32)
 
         attention = log_p_move.new_zeros(*token.shape, mask.shape[1])
         return log_p_move, attention.scatter_add(2, window, log_p_move.detach().exp())
@@ -550,8 +464,8 @@ class WindowDecoder(nn.Module):
         h2, _ = self.second(torch.cat([context, h1], dim=2))
         outputs = torch.cat([h1 + h2, context], dim=2)
 
-        move = (token - previous_token).clamp(max=self.r)  # it is longer only if there are more tokens than frames
-        move_nll = -log_p_move.gather(2, move[..., None])[..., 0]  # (B, S)
+        move = token - previous_token
+        move_nll = -log_p_move.gather(2, move[..., None])  # (B, S, 1)
         return outputs, attention, move_nll
 
     def decode(self, memory: Tensor, mask: Tensor, prenet: Layer, project: Projection, frame: Tensor) -> Iterator[Step]:
@@ -595,34 +509,32 @@ class Aligner(nn.Module):
     TABLE_GAIN = 8  # multiplies the table's effective learning rate
     MAX_LOG_PRECISION = 3  # so that no Gaussian collapses onto frames that are all alike, such as digital silence
     DIAGONAL_PULL = 30  # the log-likelihood that a frame loses for lying a whole sentence away from the diagonal
+    CEPSTRA = 13
+    FEATURES = 26  # with their slopes
 
-    def __init__(self, n_symbols: int, n_cepstra: int = 13) -> None:
+    def __init__(self, n_symbols: int) -> None:
         super().__init__()
-        self.n_cepstra = n_cepstra
-        n_features = 2 * n_cepstra  # with their slopes
         # A mean and a log precision for the symbol itself, and a shift of both for the token on each side of it.
-        self.table = nn.Embedding(n_symbols, 3 * 2 * n_features)
-        nn.init.zeros_(self.table.weight)  # so the pull to the diagonal decides the first alignments
+        # They start at zero, so the pull to the diagonal decides the first alignments.
+        self.table = nn.Embedding(n_symbols, 6 * self.FEATURES)
+        nn.init.zeros_(self.table.weight)
 
     def forward(
         self, tokens: Tensor, token_lengths: Tensor, mels: Tensor, mel_lengths: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Tokens (B, N) and mels (B, T, M) -> each frame's token (B, T), and that path's negative log-likelihood."""
-        token_at = relative_positions(tokens.shape[1], token_lengths)  # (B, N)
-        frame_at = relative_positions(mels.shape[1], mel_lengths)  # (B, T)
-        token_mask = token_at[..., None] < 1
-        frame_mask = frame_at[..., None] < 1
-
+        token_at = relative_positions(tokens, token_lengths)  # (B, N, 1)
+        frame_at = relative_positions(mels, mel_lengths)  # (B, T, 1)
+        frame_mask = frame_at < 1
         with torch.autocast(mels.device.type, enabled=False):  # the density is a small difference of large terms
-            x = cepstra_with_slopes(mels, frame_mask, self.n_cepstra)  # (B, T, C)
-            mean, precision = self._gaussians(tokens, token_mask)  # (B, N, C)
+            x = cepstra_with_slopes(mels, frame_mask, self.CEPSTRA)  # (B, T, C)
+            mean, precision = self._gaussians(tokens, token_at < 1)  # (B, N, C)
             log_density = gaussian_log_density(x, mean, precision)  # (B, N, T)
 
-        off_diagonal = (token_at[:, :, None] - frame_at[:, None, :]).clamp(-1, 1)
+        off_diagonal = (token_at - frame_at.mT).clamp(-1, 1)
         path = monotonic_path(log_density - self.DIAGONAL_PULL * off_diagonal.square(), token_lengths, mel_lengths)
         on_path = log_density.gather(1, path[:, None]).mT  # (B, T, 1)
-        n_numbers = mel_lengths.sum() * x.shape[2]
-        return path, -(on_path * frame_mask).sum() / n_numbers
+        return path, -masked_mean(on_path, frame_mask) / self.FEATURES
 
     def _gaussians(self, tokens: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's mean and precision (B, N, C)."""
@@ -636,16 +548,15 @@ class Aligner(nn.Module):
 def cepstra_with_slopes(mels: Tensor, mask: Tensor, n_cepstra: int) -> Tensor:
     """(B, T, M) -> (B, T, 2·n_cepstra), standardised over each item's frames in `mask` (B, T, 1)."""
     n_mels = mels.shape[2]
-    bin_at = (torch.arange(n_mels, device=mels.device, dtype=mels.dtype) + 0.5) / n_mels
-    dct = torch.cos(torch.pi * bin_at[:, None] * torch.arange(n_cepstra, device=mels.device))  # (M, n_cepstra)
-    cepstra = mels @ dct
+    bin_at = torch.arange(0.5, n_mels) / n_mels
+    dct = torch.cos(torch.pi * bin_at.outer(torch.arange(n_cepstra)))  # (M, n_cepstra)
+    cepstra = mels @ dct.to(mels)
 
-    n_frames = mask.sum(1, keepdim=True)
-    mean = (cepstra * mask).sum(1, keepdim=True) / n_frames
-    cepstra = (cepstra - mean) * mask
-    slopes = (shifted(cepstra, -1) - shifted(cepstra, 1)) * mask
+    weights = mask / mask.sum(1, keepdim=True)
+    cepstra = (cepstra - weights.mT @ cepstra) * mask
+    slopes = shifted(cepstra, -1) - shifted(cepstra, 1)
     features = torch.cat([cepstra, slopes], dim=2)
-    variance = features.square().sum(1, keepdim=True) / n_frames
+    variance = weights.mT @ features.square()
     return features * (variance + 1e-3).rsqrt()
 
 
@@ -662,50 +573,48 @@ def gaussian_log_density(x: Tensor, mean: Tensor, precision: Tensor) -> Tensor:
 def monotonic_path(scores: Tensor, token_lengths: Tensor, frame_lengths: Tensor) -> Tensor:
     """(B, N, T) -> (B, T): each frame's token on the best path that gives every token, in order, a frame or more.
 
-    This is monotonic alignment search: Kim et al. 2020, algorithm 1.
+    This is monotonic alignment search: Kim et al. 2020, algorithm 1, a token at a time. It is a long chain of small
+    steps, so it runs on the CPU wherever the scores are.
     """
-    batch_size, n_tokens, n_frames = scores.shape
+    # totals[b, n, e] is token n's score over the first e frames, so that of frames s to e - 1 is a difference of two.
+    totals = F.pad(scores.cpu().double(), (1, 0)).cumsum(2)
 
-    # Q[t, b, n] is the score of the best path that is on token n at frame t. It came from the same token or the one
-    # before. Both are views of one table, which has a column of -inf for the token before the first.
-    table = scores.new_full((n_frames, batch_size, 1 + n_tokens), -torch.inf)
-    q = table[..., 1:]
-    q_token_before = table[..., :-1]
-    q[0, :, 0] = scores[:, 0, 0]
-    for stay, advance, score, q_next in zip(q, q_token_before, scores.unbind(2)[1:], q[1:], strict=False):
-        q_next.copy_(torch.maximum(stay, advance) + score)
+    # q[b, e] is the score of the best path on which the tokens so far take e frames; `start` is where the last began.
+    q = F.pad(totals[:, 0, 1:], (1, 0), value=-torch.inf)
+    starts = []
+    for total in totals.unbind(1)[1:]:
+        best, start = (q - total).cummax(1)
+        q = total + F.pad(best, (1, -1), value=-torch.inf)  # a token ends after it starts
+        starts.append(F.pad(start, (1, -1)))
 
-    # advanced[t - 1, b, n] is 1 if that best path came from the token before. On padding, nothing moves.
-    real = torch.arange(1, n_frames, device=scores.device)[:, None] < frame_lengths  # (T - 1, B)
-    advanced = ((q_token_before[:-1] >= q[:-1]) & real[..., None]).long()
-    advanced[..., 0] = 0
-
-    # Walk back from the last token.
-    token = token_lengths.long()[:, None] - 1  # (B, 1)
-    path = [token]
-    for moves in reversed(advanced.unbind()):
-        token = token - moves.gather(1, token)
-        path.append(token)
-    return torch.cat(path[::-1], dim=1)
+    # Walk back from the last frame: a token ends where the next one starts.
+    end = frame_lengths.cpu().long().unsqueeze(1)  # (B, 1)
+    n_tokens = token_lengths.cpu().unsqueeze(1)
+    moves = torch.zeros_like(q, dtype=torch.long)  # (B, T + 1): 1 at the first frame of each token but the first
+    while starts:
+        is_token = len(starts) < n_tokens  # and not padding
+        end = starts.pop().gather(1, end).where(is_token, end)
+        moves.scatter_add_(1, end, is_token.long())
+    return moves[:, :-1].cumsum(1).to(scores.device)
 
 
 # ---- Helpers ----
 
-BLOCKS: tuple[type[nn.Module], ...] = (ConvLayer,)  # the repeated layers, for torch.compile to take one at a time
-
 
 def length_mask(lengths: Tensor, size: int) -> Tensor:
-    """(B,) -> (B, size), false on padding."""
-    return torch.arange(size, device=lengths.device) < lengths[:, None]
+    """(B,) -> (B, size, 1), false on padding."""
+    return torch.arange(size, device=lengths.device)[:, None] < lengths.view(-1, 1, 1)
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
-    return (values * mask).sum() / mask.sum()
+    """The mean of values (B, length, width) where the mask is true, or 0 if it never is."""
+    return (values.mean(2, keepdim=True) * mask).sum() / mask.sum().clamp(min=1)
 
 
-def relative_positions(size: int, lengths: Tensor) -> Tensor:
-    """(B,) -> (B, size): the middle of each place, as a share of its item's length. Padding lies past 1."""
-    return (torch.arange(size, device=lengths.device) + 0.5) / lengths[:, None]
+def relative_positions(x: Tensor, lengths: Tensor) -> Tensor:
+    """(B, length, ...) -> (B, length, 1): the middle of each place, as a share of its item. Padding lies past 1."""
+    middles = torch.arange(0.5, x.shape[1], device=x.device)
+    return middles[:, None] / lengths.view(-1, 1, 1)
 
 
 def shifted(x: Tensor, by: int) -> Tensor:
@@ -714,21 +623,5 @@ def shifted(x: Tensor, by: int) -> Tensor:
 
 
 def take(values: Tensor, indices: Tensor) -> Tensor:
-    """values[b, indices[b]] for each item b: (B, N, width) and (B, ...) -> (B, ..., width)."""
-    batch_size, n_tokens, _ = values.shape
-    first_row = n_tokens * torch.arange(batch_size, device=values.device)
-    rows = first_row[:, None] + indices.flatten(1)  # of the flattened batch
-    return values.flatten(0, 1).index_select(0, rows.flatten()).unflatten(0, indices.shape)
-
-
-@contextlib.contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode for a while. Afterwards each layer has the mode that it had."""
-    training = [layer for layer in model.modules() if layer.training]
-    for layer in training:
-        layer.training = False
-    try:
-        yield
-    finally:
-        for layer in training:
-            layer.training = True
+    """values[b, indices[b]] for each item b: (B, N, width) and (B, T) -> (B, T, width)."""
+    return values.gather(1, indices[..., None].expand(-1, -1, values.shape[2]))
