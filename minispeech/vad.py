@@ -15,6 +15,7 @@ from .features import power
 FRAMES_PER_SECOND = 100  # every duration below is in these frames, of 10 ms
 SILENT_DB = -110  # digital silence, which says nothing of the background
 GATED_DB = -200  # the level given to frames that are only background
+RUMBLE_HZ = 130  # wind, handling noise and mains hum lie mostly below this, and can be far louder than the speech
 BACKGROUND_PERCENTILE = 5
 MIN_MARGIN_DB = 3  # over the background; in loud noise the margin shrinks to this, so that the speech still stands out
 
@@ -27,6 +28,7 @@ MIN_PERIODICITY = 0.5
 VOWEL_FRAMES = 5
 VOWEL_MAX_FALL_DB = 1.5
 VOWEL_MAX_RANGE_DB = 12
+VOWEL_DEPTH_DB = 30  # what is periodic but further below the loudest frame is a hum in the background
 # A creaky or whispered vowel is not periodic, so it must hold longer, and far outweigh any periodic one.
 CREAKY_FRAMES = 7
 CREAKY_MIN_SHARE = 0.5  # of its power, in HARMONICS_HZ
@@ -66,6 +68,14 @@ def _around(values: np.ndarray, n_frames: int, mode: Literal["edge", "constant"]
     return sliding_window_view(np.pad(values, n_frames // 2, mode), n_frames)
 
 
+def _without_rumble(wave: np.ndarray, rate: int) -> np.ndarray:
+    """A high-pass filter with no delay, which falls by 48 dB an octave."""
+    n_fft = 2 ** len(wave).bit_length()
+    steepness = torch.fft.rfftfreq(n_fft, RUMBLE_HZ / rate) ** 8
+    spectrum = torch.fft.rfft(torch.tensor(wave, dtype=torch.float32), n_fft)
+    return torch.fft.irfft(spectrum * (steepness / (1 + steepness)))[: len(wave)].numpy()
+
+
 def _smoothed(level: np.ndarray) -> np.ndarray:
     """The median of 50 ms, which removes clicks."""
     return np.median(_around(level, 5), axis=1)
@@ -91,7 +101,7 @@ def _voicing(wave: np.ndarray, rate: int) -> np.ndarray:
     hop = rate // FRAMES_PER_SECOND
     size = PITCH_WINDOW * hop
     n_fft = 2 * size
-    padded = torch.from_numpy(np.pad(wave, (size - hop) // 2)).float()
+    padded = torch.from_numpy(np.pad(wave, (size - hop) // 2))
     window = torch.hann_window(size, periodic=False)
     hz = torch.fft.rfftfreq(n_fft, 1 / rate)
     band = hz == hz.clamp(*HARMONICS_HZ)
@@ -119,7 +129,7 @@ def _vowel_frames(wave: np.ndarray, rate: int, level: np.ndarray, plain: np.ndar
         levels = _around(plain, n_frames)
         fall_db = levels[:, :2].max(1) - levels[:, -1]  # a strike may start late in the first frame
         is_steady = (fall_db < VOWEL_MAX_FALL_DB) & (np.ptp(levels, axis=1) < VOWEL_MAX_RANGE_DB)
-        return _around(mask, n_frames, "constant").all(1) & is_steady & (level > SILENT_DB)
+        return _around(mask, n_frames, "constant").all(1) & is_steady & (level > level.max() - VOWEL_DEPTH_DB)
 
     periodicity, share = _voicing(wave, rate)
     periodic = held(periodicity > MIN_PERIODICITY, VOWEL_FRAMES)
@@ -172,6 +182,7 @@ def find_sentence(wave: np.ndarray, rate: int) -> tuple[int, int]:
     hop = rate // FRAMES_PER_SECOND
     if len(wave) < hop:
         return 0, len(wave)
+    wave = _without_rumble(wave, rate)
     level = _gated(level_db(wave, hop), margin_db=6)
     (span,) = runs(_speech_frames(wave, rate, level, range_db=35), max_gap=level.size)
     start, end = (hop * np.add(span, SENTENCE_MARGINS)).clip(0, len(wave)).tolist()
@@ -188,7 +199,8 @@ def find_word(wave: np.ndarray, rate: int) -> tuple[int, int]:
     hop = rate // FRAMES_PER_SECOND
     if len(wave) < hop:
         return 0, len(wave)
-    # Pre-emphasis lifts weak consonants and stands out from rumble; the plain level stands out from hiss.
+    wave = _without_rumble(wave, rate)
+    # Pre-emphasis lifts weak consonants; the plain level stands out from hiss.
     emphasised, plain = (_gated(level_db(form, hop), margin_db=10) for form in (np.diff(wave, prepend=wave[0]), wave))
     level = _smoothed(np.maximum(emphasised, plain - 12))
     words = runs(_speech_frames(wave, rate, level, range_db=30), WORD_GAP)

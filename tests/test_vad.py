@@ -54,6 +54,21 @@ def test_background_noise_is_not_speech(pole):
         np.testing.assert_allclose(find(wave, RATE), (RATE, RATE + len(word)), atol=0.15 * RATE)
 
 
+@pytest.mark.parametrize("hz, swell_hz", [(20, 0.7), (35, 1.3), (50, 0.1), (60, 0.9)])
+def test_rumble_that_is_louder_than_the_speech_is_not_speech(hz, swell_hz):
+    wave = np.r_[hiss(1.2), said("minami") / 3, hiss(1.2)]
+    time = np.arange(len(wave)) / RATE
+    rumble = 0.1 * np.sin(2 * np.pi * hz * time) * np.sin(2 * np.pi * swell_hz * time) ** 4
+    for find in (find_word, find_sentence):
+        np.testing.assert_allclose(find(wave + rumble, RATE), find(wave, RATE), atol=0.03 * RATE)
+
+
+def test_a_faint_hum_is_not_taken_for_a_word_that_has_no_pitch():
+    hum = 1e-3 * np.sin(2 * np.pi * 400 * np.arange(4000) / RATE)
+    wave = np.r_[hum, hiss(1), hiss(0.4, 0.2), hiss(0.5)]
+    np.testing.assert_allclose(find_word(wave, RATE), (20000, 26400), atol=320)
+
+
 @pytest.mark.parametrize("pause_s, gain, is_joined", [(0.6, 0.5, True), (1.2, 0.5, False), (0.6, 0.08, False)])
 def test_a_phrase_may_pause_but_a_far_or_faint_word_is_no_part_of_it(pause_s, gain, is_joined):
     first, second = said("moro"), gain * said("alen")
