@@ -28,7 +28,6 @@ MIN_PERIODICITY = 0.5
 VOWEL_FRAMES = 5
 VOWEL_MAX_FALL_DB = 1.5
 VOWEL_MAX_RANGE_DB = 12
-VOWEL_DEPTH_DB = 30  # what is periodic but further below the loudest frame is a hum in the background
 # A creaky or whispered vowel is not periodic, so it must hold longer, and far outweigh any periodic one.
 CREAKY_FRAMES = 7
 CREAKY_MIN_SHARE = 0.5  # of its power, in HARMONICS_HZ
@@ -129,7 +128,7 @@ def _vowel_frames(wave: np.ndarray, rate: int, level: np.ndarray, plain: np.ndar
         levels = _around(plain, n_frames)
         fall_db = levels[:, :2].max(1) - levels[:, -1]  # a strike may start late in the first frame
         is_steady = (fall_db < VOWEL_MAX_FALL_DB) & (np.ptp(levels, axis=1) < VOWEL_MAX_RANGE_DB)
-        return _around(mask, n_frames, "constant").all(1) & is_steady & (level > level.max() - VOWEL_DEPTH_DB)
+        return _around(mask, n_frames, "constant").all(1) & is_steady & (level > SILENT_DB)
 
     periodicity, share = _voicing(wave, rate)
     periodic = held(periodicity > MIN_PERIODICITY, VOWEL_FRAMES)

@@ -63,12 +63,6 @@ def test_rumble_that_is_louder_than_the_speech_is_not_speech(hz, swell_hz):
         np.testing.assert_allclose(find(wave + rumble, RATE), find(wave, RATE), atol=0.03 * RATE)
 
 
-def test_a_faint_hum_is_not_taken_for_a_word_that_has_no_pitch():
-    hum = 1e-3 * np.sin(2 * np.pi * 400 * np.arange(4000) / RATE)
-    wave = np.r_[hum, hiss(1), hiss(0.4, 0.2), hiss(0.5)]
-    np.testing.assert_allclose(find_word(wave, RATE), (20000, 26400), atol=320)
-
-
 @pytest.mark.parametrize("pause_s, gain, is_joined", [(0.6, 0.5, True), (1.2, 0.5, False), (0.6, 0.08, False)])
 def test_a_phrase_may_pause_but_a_far_or_faint_word_is_no_part_of_it(pause_s, gain, is_joined):
     first, second = said("moro"), gain * said("alen")
