@@ -165,18 +165,11 @@ def resample(wave: np.ndarray, from_hz: int, to_hz: int) -> np.ndarray:
     return result[:, 0] if np.ndim(wave) == 1 else result
 
 
-def resampled(waves: Iterable[np.ndarray], from_hz: int, to_hz: int) -> Iterator[np.ndarray]:
-    """`resample` of a stream."""
-    resampler = Resampler(from_hz, to_hz)
-    wave = np.zeros(0, np.float32)
-    for wave in waves:
-        yield resampler.push(wave)
-    yield resampler.push(wave[:0], last=True)
-
-
 def mono_at(waves: Iterable[np.ndarray], rate: int, to_hz: int) -> Iterator[np.ndarray]:
     """A caller's stream, checked, in one channel and at a model's rate."""
-    return resampled(mono_stream(as_wave(wave, rate) for wave in waves), rate, to_hz)
+    resampler = Resampler(rate, to_hz)
+    yield from map(resampler.push, mono_stream(as_wave(wave, rate) for wave in waves))
+    yield resampler.push(np.zeros(0, np.float32), last=True)
 
 
 # Reading. libsndfile opens most files whose header disagrees with them, and reads a part without complaint.
@@ -359,18 +352,6 @@ def read(
     wave = np.concatenate([*(waves if channels else mono_stream(waves))])
     resampler = Resampler(own_rate, rate or own_rate)
     return resampler.push(wave, last=True), resampler.to_hz
-
-
-def sample_rate(path: str | Path) -> int:
-    return stream(path)[1]
-
-
-def blocks(path: str | Path, start_s: float = 0, end_s: float | None = None) -> Iterator[np.ndarray]:
-    return stream(path, start_s, end_s)[0]
-
-
-def read_span(path: str | Path, rate: int, start_s: float, end_s: float | None) -> np.ndarray:
-    return read(path, rate, start_s=start_s, end_s=end_s, must_fit=True)[0]
 
 
 SAMPLE_BYTES = {"PCM_U8": 1, "ULAW": 1, "ALAW": 1, "PCM_16": 2, "PCM_24": 3, "PCM_32": 4, "FLOAT": 4, "DOUBLE": 8}

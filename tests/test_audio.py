@@ -46,7 +46,10 @@ def test_resampling_in_chunks_changes_nothing(source, target, samples):
     whole = audio.resample(wave, source, target)
     chunks = np.split(wave, np.sort(rng.integers(samples + 1, size=9)))
     assert len(whole) == np.ceil(samples * target / source)
-    np.testing.assert_allclose(np.concatenate(list(audio.resampled(chunks, source, target))), whole, atol=1e-5)
+    resampler = audio.Resampler(source, target)
+    parts = [resampler.push(chunk, last=chunk is chunks[-1]) for chunk in chunks]
+    np.testing.assert_allclose(np.concatenate(parts), whole, atol=1e-5)
+    np.testing.assert_allclose(np.concatenate(list(audio.mono_at(chunks, source, target))), whole.mean(1), atol=1e-5)
 
 
 @pytest.mark.parametrize(

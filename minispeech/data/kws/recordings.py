@@ -329,7 +329,7 @@ def _level(utterance: Utterance) -> np.ndarray:
     """Decibels in each frame, without clicks. The audio is never held whole."""
     try:
         blocks, rate = audio.stream(utterance.path, utterance.start_s, utterance.end_s)
-        seconds = audio.windows(audio.resampled(audio.mono_stream(blocks), rate, RATE), RATE, RATE)
+        seconds = audio.windows(audio.mono_at(blocks, rate, RATE), RATE, RATE)
         level = np.concatenate([level_db(wave, RATE // FRAMES_PER_S) for wave, _ in seconds])
         return np.median(sliding_window_view(np.pad(level, CLICK, "edge"), 2 * CLICK + 1), axis=1)
     except (InputError, ValueError):  # unreadable or empty: whoever reads it next will say so
