@@ -49,7 +49,8 @@ def replacing(path: str | Path) -> Iterator[Path]:
             raise OSError(error.errno, error.strerror or str(error), str(path)) from None
         raise
     finally:
-        temporary.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            temporary.unlink()
 
 
 def lock(path: Path, wait: bool = False) -> sqlite3.Connection:

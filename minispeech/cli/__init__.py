@@ -42,7 +42,7 @@ def parser() -> argparse.ArgumentParser:
 
     def command(name: str, summary: str | None, run: Callable[[argparse.Namespace], None]) -> argparse.ArgumentParser:
         one = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        one.set_defaults(run=run, command=name)
+        one.set_defaults(run=run)
         return one
 
     for module in (*TASKS.values(), export):

@@ -1,7 +1,6 @@
 """What the commands share: their arguments, the one rule for outputs, and the loop over inputs."""
 
 import argparse
-import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -38,7 +37,11 @@ VOCODER: Option = dict(
 def check_outputs(args: argparse.Namespace, paths: Iterable[Path], inputs: Iterable[Path | None] = ()) -> None:
     """Call before any work. A file is replaced only under --overwrite, and an input or a checkpoint never."""
     protected = {_identity(path) for path in (getattr(args, "checkpoint", None), *inputs) if path and path.exists()}
-    for path in filter(os.path.exists, paths):
+    for path in paths:
+        try:
+            path.stat()  # which also refuses a path through a file
+        except FileNotFoundError:
+            continue
         if not path.is_file():
             raise InputError(f"{path}: is a folder, a device or a pipe; choose another name")
         if _identity(path) in protected or path.resolve().suffix.lower() in CHECKPOINT_ENDINGS:

@@ -20,7 +20,7 @@ from tqdm import trange
 
 from .. import audio
 from ..checkpoint import lock, replacing
-from ..errors import InputError, is_first_rank, say
+from ..errors import InputError, is_first_rank, omissions, say
 from .clips import Clips, Place, digest
 from .corpus import Corpus, Utterance
 
@@ -155,6 +155,7 @@ def cached(
         summary = f"{corpus.title}: {' + '.join(sorted(corpus.layouts))}, {counts}, {len(skipped)} skipped"
         splits = [f"{n} in the {split} split" for split, n in Counter(u.split for u in usable).items() if split]
         say("\n  ".join([summary, *splits, *corpus.notes, *skipped]))
+    omissions.extend(skipped)
     if len(skipped) > len(usable):
         raise InputError(f"{corpus.title}: only {len(usable)} entries are usable; mend or remove those above")
     return clips
