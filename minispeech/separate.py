@@ -78,7 +78,7 @@ class WindowSeparator:
 
         outputs = self.spectra.apply_masks(masks, mixture)
         solo = None if solo_logits is None else solo_logits[0].sigmoid().numpy(force=True)
-        return Window(*(x.numpy(force=True) for x in (outputs, masks, energy, embeddings)), solo)
+        return Window._make([*(x.numpy(force=True) for x in (outputs, masks, energy, embeddings)), solo])
 
     def averaged(self, wave: np.ndarray, passes: int) -> Window:
         """Frames that lie elsewhere make other mistakes, so the mean of several passes' outputs is better than one."""
@@ -98,7 +98,7 @@ class WindowSeparator:
         components, _, _ = np.linalg.svd(embeddings - embeddings.mean(0), full_matrices=False)
         rgb = components.take([0, 1, 2], 1, mode="wrap").reshape(len(shade), -1, 3)  # (T, F, RGB)
         colours = 0.5 + rgb.repeat(self.spectra.band_widths, 1) / rgb.std() / 4
-        save_picture(path, *map(torch.tensor, [shade, *(masks * shade), colours.clip(0, 1) * shade[..., None]]))
+        save_picture(Path(path), *map(torch.tensor, [shade, *(masks * shade), colours.clip(0, 1) * shade[..., None]]))
 
 
 def matching_order(known: np.ndarray, outputs: np.ndarray) -> list[int]:
@@ -136,7 +136,7 @@ class Tracker:
             outputs, masks, energy, _, solo = self.separate.averaged(wave, self.passes)
         else:
             self.choose_anchors(self.last)
-            lead = np.hstack(self.anchors)  # (1 + K, samples)
+            lead = np.concatenate(self.anchors, 1)  # (1 + K, samples)
             outputs, masks, energy, _, solo = self.separate.averaged(np.append(lead[0], wave), self.passes)
             known = np.hstack([lead, self.last[:, self.step * self.hop :]])
             order = matching_order(known[1:], outputs)
@@ -178,7 +178,7 @@ class Tracker:
         evidence = shares(masks, energy) * loudness / loudness.mean()
         owners = solo_owners(evidence.T, SWITCH_COST_S * self.frames_per_s * wholeness, self.owner)
         self.owner = np.take(owners, self.step, mode="clip")
-        return np.float32(wholeness * np.eye(len(masks))[:, owners])
+        return np.multiply(wholeness, np.eye(len(masks))[:, owners], dtype=np.float32)
 
 
 def solo_owners(evidence: np.ndarray, switch_costs: np.ndarray, first: int | None) -> list[int]:
@@ -212,7 +212,7 @@ def per_sample(values: np.ndarray, hop: float, n_samples: int) -> np.ndarray:
     """(K, T) -> (K, samples), along straight lines between frames that lie `hop` samples apart."""
     samples = np.arange(n_samples) / hop
     frames = range(len(values.T))
-    return np.float32([np.interp(samples, frames, row) for row in values])
+    return np.array([np.interp(samples, frames, row) for row in values], np.float32)
 
 
 class Separator:
@@ -321,15 +321,14 @@ def evaluate(
     scores = []
     for index in range(len(test_set)):
         (waves,) = test_set.waves(index, np.random.default_rng(index))
-        mixture = waves[0]
-        sources = waves[1:]
+        mixture, *sources = waves.numpy()
 
         # The ideal mask gives each bin to its loudest sound, even if that is the noise.
-        sounds = torch.vstack([sources, mixture - sources.sum(0)])
+        sounds = torch.tensor(np.stack([*sources, mixture - sum(sources)]))
         ideal_masks = F.one_hot(loudest(spectra.stft(sounds)), len(sounds)).permute(2, 0, 1)
-        ideal = spectra.apply_masks(ideal_masks[:-1].float(), mixture)
+        ideal = spectra.apply_masks(ideal_masks[:-1].float(), waves[0]).numpy()
         ours = separator(mixture, spectra.rate)
-        scores.append([si_sdr_improvement(outputs, sources, mixture) for outputs in (ours, ideal)])
+        scores.append([si_sdr_improvement(outputs, np.stack(sources), mixture) for outputs in (ours, ideal)])
     ours_db, ideal_db = np.mean(scores, 0).tolist()
     return {"si_sdri": ours_db, "ideal_binary_mask_si_sdri": ideal_db, "mixtures": len(scores)}
 

@@ -133,3 +133,10 @@ def test_ready_mixtures_come_once_an_epoch_padded_and_with_their_noise(tmp_path,
     assert ready.survey()[2] == bool(hiss)
     with pytest.raises(InputError, match="a mixture of 2 speakers, but the model is for 3"):
         Mixtures(ready.clips, SMALL, 3, 3, 9.0)
+
+
+def test_validation_takes_only_the_ends_of_a_few_long_recordings(tmp_path):
+    for name in ("ann/a", "ann/b", "bo/a", "bo/b"):
+        audio.write(tmp_path / f"{name}.wav", np.random.default_rng(0).normal(0, 0.1, 60 * 8000), 8000)
+    train, valid = mixtures.split(mixtures.load(read_corpus(tmp_path), 8000), 2)
+    assert train.seconds.sum() > 200 and {u.speaker for u in valid.utterances} == {"ann", "bo"}

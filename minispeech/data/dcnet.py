@@ -20,7 +20,7 @@ from ..errors import InputError
 from ..features import istft, on_device, power, stft
 from . import augment
 from .cache import cached, read_sound
-from .clips import Clips, hold_out
+from .clips import LONG_S, Clips, hold_out
 from .corpus import Corpus, Utterance
 
 MAGNITUDE_FLOOR = 1e-3  # of normalised features: 60 dB below the mean power
@@ -156,7 +156,8 @@ def split(clips: Clips, n_speakers: int) -> tuple[Clips, Clips]:
     groups = speakers(clips, n_speakers)
     valid = clips.select(index for indices in groups for index in indices[1::25])  # 4% of each speaker's recordings
     has_splits = any(u.split for u in clips.utterances)
-    if has_splits or len(groups) >= MANY_SPEAKERS or len(valid.groups(lambda u: u.speaker)) < n_speakers:
+    is_fit = len(valid.groups(lambda u: u.speaker)) >= n_speakers and min(valid.seconds) <= LONG_S
+    if has_splits or len(groups) >= MANY_SPEAKERS or not is_fit:
         return hold_out(clips, VALID_SHARE, lambda u: u.speaker, at_least=n_speakers)
     held = set(valid.utterances)
     return clips.where(lambda u: u not in held), valid
@@ -251,7 +252,7 @@ class Mixtures:
         items = []
         for sources, noise in self._ready(index, epoch, rng) if self.n_ready else self._fresh(rng):
             if self.turns and rng.random() < self.turns:
-                sources = sources * on_device(turn_gates(*sources.shape, rng), self.device)
+                sources = sources * on_device(turn_gates(self.n_speakers, sources.shape[1], rng), self.device)
             if self.reverb and rng.random() < self.reverb:
                 sources = self._in_room(sources, rng)
             speech = sources.sum(0)
@@ -302,7 +303,7 @@ class Mixtures:
         """Sources (K, samples), each at its own place in one room, and at the level that it had."""
         n_sources, n_samples = dry.shape
         places_m = rng.uniform(*PLACES_M, (n_sources, 2))
-        responses = augment.random_room(places_m, rng.uniform(*RT60_S), self.spectra.rate, rng)
+        responses = augment.random_room(list(places_m), rng.uniform(*RT60_S), self.spectra.rate, rng)
         n_fft = 2 ** (n_samples + self.spectra.rate).bit_length()  # a second more, so that no echo wraps round
         room = augment.room_spectra(responses, n_fft, self.device)[:, 0]
         wet = torch.fft.irfft(torch.fft.rfft(dry, n_fft) * room)[:, :n_samples]

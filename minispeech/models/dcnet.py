@@ -263,8 +263,8 @@ class DCNet(EmbeddingRNN):
 
         if not all_heads:
             return embeddings
-        gains = self.gain and self.gain(context, x, squared_norms.view_as(x))
-        solo_logits = self.solo and self.solo(context).squeeze(2).to(x)
+        gains = self.gain(context, x, squared_norms.view_as(x)) if self.gain else None
+        solo_logits = self.solo(context).squeeze(2).to(x) if self.solo else None
         return Heads(embeddings, gains, solo_logits)
 
     def _context(self, x: Tensor, lengths: Tensor | None, summary: Tensor | float = 0.0) -> Tensor:
@@ -287,7 +287,7 @@ class Harmonics(nn.Module):
     """
 
     gather: Tensor
-    F0_RANGE_HZ = (62, 380)
+    LOW_HZ, HIGH_HZ = 62, 380
     PROBES = 16  # one at every half of a harmonic
     BANDS = 24
     CORNER_HZ = 500  # the bands are evenly spaced on a scale that is linear below this and logarithmic above
@@ -301,7 +301,7 @@ class Harmonics(nn.Module):
         stft_hz = torch.linspace(0, rate / 2, sum(band_widths))
         average = F.one_hot(torch.repeat_interleave(widths)) / widths  # (STFT bins, F); the identity without bands
         hz = stft_hz @ average  # (F,)
-        f0_hz = torch.logspace(*map(math.log10, self.F0_RANGE_HZ), pitches)[:, None]  # (P, 1)
+        f0_hz = torch.logspace(math.log10(self.LOW_HZ), math.log10(self.HIGH_HZ), pitches)[:, None]  # (P, 1)
         probes_hz = f0_hz * torch.arange(1, self.PROBES + 1) / 2  # (P, probes)
         warped = torch.log1p(hz / self.CORNER_HZ) / math.log1p(rate / 2 / self.CORNER_HZ)  # from 0 to 1
         bands = interpolation(torch.linspace(0, 1, self.BANDS), warped)  # triangles (bands, F)
@@ -506,5 +506,6 @@ def solo_loss(solo_logits: Tensor, sources: Tensor, reach: int = 25, ratio: floa
     strongest = nearby.amax(1)
     others = nearby.sum(1) - strongest
     is_solo = strongest > ratio * others
-    weights = F.normalize(energy.sum(1).sqrt(), p=1, dim=(0, 1))
+    loudness = energy.sum(1).sqrt()
+    weights = loudness / (loudness.sum() + 1e-12)
     return F.binary_cross_entropy_with_logits(solo_logits, is_solo.to(energy), weights, reduction="sum")
