@@ -102,7 +102,7 @@ def main(argv: list[str] | None = None) -> None:
         Decoder, PRESETS, n_speakers=len(speakers), unit_dim=unit_dim, n_mels=settings.n_mels
     )
     decoder = Decoder(**model_config)
-    decoder.mel_std, decoder.mel_mean, pitch_ranges = statistics(train, settings, speakers)
+    decoder.mel_std, decoder.mel_mean, pitch_ranges = statistics(train, settings)
 
     # Trainer: it resumes or loads --init here, which matches the speakers' rows by name.
     model = nn.ModuleDict(dict(encoder=encoder, decoder=decoder))

@@ -26,6 +26,8 @@ NOISES = 128
 RT60_S = (0.1, 0.5)
 DISTANCE_M = (0.05, 0.5)
 SNR_DB = (15, 50)
+STATISTICS_CLIPS = 200  # for the mels, and for each speaker's pitch
+STATISTICS_SAMPLES = 500_000  # of each, for the mels
 LEVEL_WEIGHT = 2.0  # so that this one number is not lost among the vector's
 
 
@@ -118,18 +120,15 @@ class VCBatches(Excerpts):
         )
 
 
-def statistics(clips: Clips, settings: MelSettings, speakers: list[str]) -> tuple[Tensor, Tensor, Tensor]:
+def statistics(clips: Clips, settings: MelSettings) -> tuple[Tensor, Tensor, Tensor]:
     """The deviation and the mean of each mel band, and (2, speakers): the centre and spread of each voice's pitch."""
-    rng = np.random.default_rng(0)
-    sampler = Excerpts(clips, settings, batch_size=256, frames=0)
-    waves, _, _ = sampler.draw(settings.rate // 2, rng)
-    std, mean = torch.std_mean(log_mel(waves, settings), (0, 1))
+    some = range(0, len(clips), len(clips) // STATISTICS_CLIPS + 1)
+    mels = [log_mel(clips[index][:STATISTICS_SAMPLES, 0].astype(np.float32), settings) for index in some]
+    std, mean = torch.std_mean(torch.cat(mels), 0)
     ranges = []
-    by_speaker = clips.groups(lambda u: u.speaker)
-    for speaker in speakers:
-        sampler.clips = clips.select(by_speaker[speaker])
-        f0_hz = sampler.draw(settings.rate // 2, rng)[1][:, :: settings.hop]
+    for _, indices in sorted(clips.groups(lambda u: u.speaker).items()):
+        f0_hz = torch.cat([torch.tensor(clips[i][:: settings.hop, 1]) for i in indices[:STATISTICS_CLIPS]]).float()
         if not f0_hz.any():
-            raise InputError(f"{sampler.clips.utterances[0].path}: no voiced speech by this speaker; leave them out")
+            raise InputError(f"{clips.utterances[indices[0]].path}: no voiced speech by this speaker; leave them out")
         ranges.append(Decoder.pitch_range(f0_hz[f0_hz > 0]))
     return std.clamp(min=cpc.MIN_STD), mean, torch.tensor(ranges).T
