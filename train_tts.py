@@ -12,6 +12,7 @@ from torch import Tensor
 from minispeech import audio, flags
 from minispeech.data import tts
 from minispeech.data.clips import Clips
+from minispeech.data.reading import TranscriptCheck, cut_readings
 from minispeech.data.tts import SentenceBatch, SentenceBatches
 from minispeech.errors import InputError, clean_exit, warn
 from minispeech.features import MELS, MelSettings
@@ -98,6 +99,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--features", choices=MELS, help="mel settings; hifigan suits the public 22.05 kHz vocoder")
     add("--phonemes", action="store_true", help="transcripts are space-separated phonemes (default: characters)")
     add("--lexicon", type=Path, metavar="FILE", help="lines of a word and how to say it (default: none)")
+    add("--check-text", action=argparse.BooleanOptionalAction, default=True, help="leave out wrong transcripts")
     add("--batch-frames", type=flags.COUNT, help="mel frames in a batch, padding included")
 
     add = parser.add_argument_group("DiffSpeech's second stage, which trains DiffNet alone").add_argument
@@ -124,8 +126,10 @@ def prepare(args: argparse.Namespace, run: Run) -> tuple[Clips, Clips, MelSettin
         run.inherited, phonemes=args.phonemes or is_dump, language=args.language, lexicon=lexicon
     )
 
-    clips = tts.load(corpus, settings, tokenizer, args.cache)
-    train, valid = tts.split(clips, valid_corpus and tts.load(valid_corpus, settings, tokenizer, args.cache))
+    corpus = cut_readings(corpus, tokenizer, args.out / "cuts.jsonl")
+    check = TranscriptCheck(corpus, tokenizer) if args.check_text else None
+    clips = tts.load(corpus, settings, tokenizer, args.cache, check)
+    train, valid = tts.split(clips, valid_corpus and tts.load(valid_corpus, settings, tokenizer, args.cache, check))
     texts = [u.text for u in (train + valid).utterances]
     if run.resuming:
         tokenizer.restore(run.inherited)

@@ -27,7 +27,7 @@ SMOOTH_ROUNDS = 2  # a prediction's harmonics are blurred, and more rounds would
 EVALUATED_S = 30  # of each recording
 # These are natural logarithms of a mel's magnitudes.
 LOUDEST_BAND = 1.2  # each block is raised or lowered to this: that of speech with a peak near 1
-QUIETEST_BAND = -40.0  # a block with nothing louder is raised no further
+QUIETEST_BAND = -30.0  # a block with nothing louder is raised no further
 WILDEST_BAND = 14.0  # a barely trained model predicts anything, and is held under this
 LOUDEST_FRAME = -0.5  # the mean of its bands: about that of white noise at full scale
 UNDER_FLOOR = 3.0  # how far a model's prediction may stray below the floor
@@ -131,12 +131,10 @@ class Vocoder:
         edge = math.ceil(self.settings.n_fft / 2 / hop)  # frames added at each end, so that every window is whole
         generator = torch.Generator().manual_seed(self._seed)
         before = None
-        width = self.settings.n_mels + 1
-        flat = (block.numpy(force=True).ravel() for block in blocks)
-        for values, last in audio.windows(flat, (BLOCK_FRAMES + OVERLAP_FRAMES) * width, BLOCK_FRAMES * width):
-            frames = values.reshape(-1, width)
+        arrays = (block.numpy(force=True) for block in blocks)
+        for frames, last in audio.windows(arrays, BLOCK_FRAMES + OVERLAP_FRAMES, BLOCK_FRAMES):
             if not len(frames):
-                yield values
+                yield np.zeros(0, np.float32)
                 return
             padded = np.pad(frames, ((edge, edge), (0, 0)), "edge")
             mel, f0_hz = torch.tensor(padded[None]).to(self._device, torch.float32).split(self.settings.n_mels, 2)

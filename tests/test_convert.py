@@ -115,7 +115,7 @@ def test_the_command_and_evaluate(trained, corpus, speech, tmp_path, capsys):
 
 
 def test_a_wrong_speaker_is_refused(converter):
-    with pytest.raises(InputError, match="choose --speaker from 'v1'"):
+    with pytest.raises(InputError, match="choose --speaker from .*'v1'"):
         converter(np.zeros(100), 16000, "ann")
 
 

@@ -256,7 +256,7 @@ def test_the_command_takes_audio_and_mels_and_refuses_wrong_ones(recording, tmp_
     with pytest.raises(SystemExit, match="2"):
         main(["vocode", "shipped", *map(str, sorted(tmp_path.iterdir())), "--out", str(tmp_path / "o")])
     printed = capsys.readouterr().err
-    assert all(f"error: {tmp_path / name}.npy" in printed for name in [*wrong, "other"])
+    assert [name for name in [*wrong, "other"] if f"{tmp_path / name}.npy: " not in printed] == []
     assert "--features hifigan" in printed
     assert sorted(path.stem for path in (tmp_path / "o").iterdir()) == ["bare", "ours", "stereo"]
     assert all(mel_error(audio.read(path)[0], recording) < 0.2 for path in (tmp_path / "o").iterdir())

@@ -20,6 +20,7 @@ from . import preview
 from .cache import cached, read_dump, read_sound
 from .clips import Clips, hold_out, split_within_voices
 from .corpus import Corpus, Utterance
+from .reading import TranscriptCheck
 
 MAX_SECONDS = 30
 PEAK = 0.95
@@ -59,7 +60,13 @@ def _dump_scaler(path: Path) -> list[list[float]]:
     raise InputError(f"{path}: normalised, but no out_tacotron_scaler_mean.npy and _scale.npy lie above it; add them")
 
 
-def load(corpus: Corpus, settings: MelSettings, tokenizer: Tokenizer, cache: str | Path | None = None) -> Clips:
+def load(
+    corpus: Corpus,
+    settings: MelSettings,
+    tokenizer: Tokenizer,
+    cache: str | Path | None = None,
+    check: TranscriptCheck | None = None,
+) -> Clips:
     """The usable sentences of a corpus, each as (frames, mels + 1): its log mel and, last, F0 in Hz."""
     frame_rate = settings.rate / settings.hop
     mean, scale = scaler = _dump_scaler(corpus.utterances[0].path)
@@ -82,11 +89,13 @@ def load(corpus: Corpus, settings: MelSettings, tokenizer: Tokenizer, cache: str
             raise InputError(f"{u.path}: too short ({seconds:.2f} s) for its {len(symbols)} symbols")
         if seconds > MAX_SECONDS:
             raise InputError(f"{u.path}: too long ({seconds:.0f} s); cut it into sentences of under {MAX_SECONDS} s")
+        if check:
+            check(u)
         return frames
 
     # How the text is read decides which clips are too short for theirs.
     reading = [tokenizer.config()[name] for name in ("phonemes", "language", "lexicon")]
-    key = dict(asdict(settings), task="tts", reading=reading, scaler=scaler)
+    key = dict(asdict(settings), task="tts", reading=reading, scaler=scaler, misfit=check and check.limit)
     clips = cached(corpus, compute, key, frame_rate, cache)
 
     paths = [clips.utterances[index].path for index in _sample(range(len(clips)))]
