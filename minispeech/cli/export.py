@@ -1,10 +1,10 @@
-"""Write a keyword model as streaming ONNX."""
+"""Write a keyword model as streaming ONNX, or a FastSpeech model as a voice for Piper."""
 
 import argparse
 from pathlib import Path
 
-from .. import flags
-from ..export import export
+from .. import flags, pretrained
+from ..export import kws, piper
 from . import common
 
 
@@ -14,11 +14,15 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--out", type=Path, metavar="FILE", help="the graph (default: beside the checkpoint)")
     add("--channels", type=flags.COUNT, default=1, help="keywords: microphones (default: 1)")
     add("--audio", action="store_true", help="keywords: samples in and events out (default: the network alone)")
+    add("--vocoder", default="shipped", metavar="CHECKPOINT", help="voices: the one to put inside (default: shipped)")
     add("--overwrite", **common.OVERWRITE)
 
 
 def run(args: argparse.Namespace) -> None:
     out = args.out or args.checkpoint.with_suffix(".onnx")
-    common.check_outputs(args, [out])
-    export(args.checkpoint, out, args.channels, audio=args.audio)
+    common.check_outputs(args, [out, Path(f"{out}.json")])
+    if str(args.checkpoint) == "shipped" or pretrained.load(args.checkpoint)["task"] == "tts":
+        piper.export(args.checkpoint, out, args.vocoder)
+    else:
+        kws.export(args.checkpoint, out, args.channels, audio=args.audio)
     print(out)

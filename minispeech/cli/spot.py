@@ -79,10 +79,10 @@ def run(args: argparse.Namespace) -> None:
             }
             print(json.dumps(line), flush=True)
 
-    def earlier_clips(utterances: list[Utterance]) -> list[Path]:
+    def earlier_clips(utterances: list[Utterance]) -> Iterator[Path]:
         """Which clips will be written is not known yet, so any that these inputs could give is in the way."""
-        patterns = [glob.escape(utterance.name) + CLIP_ENDING for utterance in utterances if args.save]
-        return [clip for pattern in patterns for clip in args.save.glob(pattern)]
+        for utterance in utterances if args.save else ():
+            yield from args.save.glob(f"{glob.escape(utterance.name)}{CLIP_ENDING}")
 
     if PIPE in args.inputs:
         args.inputs.remove(PIPE)

@@ -1,59 +1,24 @@
 """The keyword model as a streaming ONNX graph. docs/spot.md describes its inputs and outputs."""
 
 import json
-import logging
-import warnings
-from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .checkpoint import replacing
-from .data.kws.frontend import SPLICE, STRIDE, frame_span, without_dead_channels
-from .errors import optional
-from .features import mel_filters, stft
-from .models.dfsmn import DFSMN, MAX_GAP
-from .spot import Detector
-from .spot.peaks import HOLD_FRAMES, IMPOSSIBLE, decode, history_frames
+from ..checkpoint import replacing
+from ..data.kws.frontend import SPLICE, STRIDE, frame_span, input_frames, without_dead_channels
+from ..errors import optional
+from ..models.dfsmn import DFSMN, MAX_GAP
+from ..spot import Detector
+from ..spot.peaks import HOLD_FRAMES, IMPOSSIBLE, decode, history_frames
+from . import rfft, trace
 
-OPSET = 18  # with IR_VERSION, what onnxruntime 1.17 loads
-IR_VERSION = 9
 TOLERANCE = 1e-3  # between onnxruntime and torch
 TRACED_FRAMES = 10
-
-
-def trace(
-    module: nn.Module, inputs: Mapping[str, Tensor], outputs: Sequence[str], metadata: Mapping[str, str], **options: Any
-) -> bytes:
-    """The ONNX file of a module, from named examples of its arguments. `options` are for `torch.onnx.export`."""
-    onnx = optional("onnx", "onnx")
-    optimizer = optional("onnxscript.optimizer", "onnx")
-    logging.getLogger("torch.onnx._internal.exporter._registration").setLevel(logging.ERROR)  # it misses torchvision
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        program: Any = torch.onnx.export(
-            module.eval(),
-            tuple(inputs.values()),
-            input_names=list(inputs),
-            output_names=outputs,
-            opset_version=OPSET,
-            dynamo=True,
-            optimize=False,  # its rewrites can leave an invalid graph, and onnxruntime makes its own
-            verbose=False,
-            **options,
-        )
-    optimizer.fold_constants(program.model, onnx_shape_inference=True)
-    optimizer.remove_unused_nodes(program.model)
-    model = program.model_proto
-    model.ir_version = IR_VERSION
-    onnx.helper.set_model_props(model, metadata)
-    for node in model.graph.node:
-        del node.metadata_props[:]  # stack traces, with the paths of this computer
-    return model.SerializeToString()
 
 
 class _FromFeatures(nn.Module):
@@ -78,34 +43,29 @@ class _FromSamples(nn.Module):
         self.n_states = detector.n_states
         self.hop, self.span = frame_span(self.settings)
         self.delay_blocks = 1 + self.model.delay + HOLD_FRAMES  # from the block in which a frame begins to its scores
-        self.filters = mel_filters(self.settings)
-        # The windowed transform is linear, so its matrix is its result for each unit impulse.
-        n_fft = self.settings.n_fft
-        spectra = stft(torch.eye(n_fft), n_fft, n_fft, self.settings.window, center=False)[:, 0]  # (n_fft, bins)
-        self.dft = torch.cat([spectra.real, spectra.imag], 1)
 
     def empty_cache(self, channels: int) -> list[Tensor]:
         n_frames = history_frames(self.n_states)
         last_block = torch.zeros(self.hop, channels)
         last_length = torch.zeros(1)
-        recent = torch.zeros(n_frames, self.model.decision.out_features)  # log posteriors
-        recent_real = torch.zeros(n_frames, 1)
+        recent = torch.zeros(n_frames, self.model.decision.out_features)  # posteriors, or 0 outside the stream
         freshness = torch.zeros(1)  # n_frames at an event, and one less with each block after it
-        return [last_block, last_length, recent, recent_real, freshness, *self.model.empty_cache(channels)]
+        return [last_block, last_length, recent, freshness, *self.model.empty_cache(channels)]
 
     def forward(self, samples: Tensor, length: Tensor, thresholds: Tensor, *cache: Tensor) -> tuple[Tensor, ...]:
-        last_block, last_length, recent, recent_real, freshness, *model_cache = cache
+        last_block, last_length, recent, freshness, *model_cache = cache
         n_frames = len(recent)
 
         # The frame that began with the last block is real if audio fills all of it.
-        features = self._features(torch.cat([last_block, samples])[: self.span])
+        with patch.object(torch.fft, "rfft", rfft):
+            features = input_frames(torch.cat([last_block, samples]).T, self.settings)  # (1, channels, F)
+        features = without_dead_channels(features, self.settings)
         real = (last_length + length >= self.span).float()  # (1,)
-        delayed_real = torch.cat([model_cache[0].flatten(), real])[:1, None]  # of the frame that the logits are for
+        delayed_real = torch.cat([model_cache[0].flatten(), real])[:1]  # of the frame that the logits are for
         logits, model_cache = self.model.stream(features, real, model_cache)
 
-        recent = torch.cat([recent, logits.log_softmax(1)])
-        recent_real = torch.cat([recent_real, delayed_real])
-        log_posteriors = torch.where(recent_real > 0, recent, IMPOSSIBLE)
+        recent = torch.cat([recent, logits.softmax(1) * delayed_real])
+        log_posteriors = recent.log().clamp(min=IMPOSSIBLE)
         scores, is_peak, word_frames, margin = decode(log_posteriors, self.n_states)  # (1, K), and then each (1,)
 
         # As in `fire`, a peak must be high enough and start after the last event.
@@ -113,21 +73,12 @@ class _FromSamples(nn.Module):
         freshness = (freshness - 1).clamp(min=0)
         fires = is_peak & (score >= thresholds[winner]) & (word_frames < n_frames - freshness)
         keyword = torch.where(fires, winner, -1)
-        freshness = torch.where(fires, float(n_frames), freshness)
+        freshness = torch.where(fires, n_frames, freshness)
 
         frames_ago = 1 + self.delay_blocks + torch.cat([word_frames + margin, -margin])  # from this block's end
         seconds_ago = (frames_ago * self.hop - self.span / 2) / self.settings.rate
-        next_cache = [samples.clone(), length.clone(), recent[1:], recent_real[1:], freshness, *model_cache]
+        next_cache = [samples.clone(), length.clone(), recent[1:], freshness, *model_cache]
         return scores[0], keyword, seconds_ago, *next_cache
-
-    def _features(self, wave: Tensor) -> Tensor:
-        """(span, channels) -> (1, channels, features), as the front end gives."""
-        settings = self.settings
-        windows = wave.T.unfold(1, settings.n_fft, settings.hop)  # (channels, SPLICE, n_fft)
-        real, imaginary = (windows @ self.dft).chunk(2, 2)
-        magnitude = (real.square() + imaginary.square()).sqrt()
-        mels = (magnitude @ self.filters).clamp(min=settings.floor).log()
-        return without_dead_channels(mels.flatten(1)[None], settings)
 
 
 @torch.no_grad()
@@ -172,12 +123,12 @@ def export(path: str | Path, out: str | Path, channels: int = 1, *, audio: bool 
         outputs.append(f"next_cache_{index}")
 
     # The caches are random too, so that one call tests all that a stream would use.
-    generator = torch.Generator().manual_seed(0)
-    inputs = {name: torch.rand(shape, generator=generator) for name, shape in shapes.items()}
+    inputs = {name: torch.rand(shape) for name, shape in shapes.items()}
+    expected = module(*inputs.values())  # first, or the front end would cache the trace's empty tensors
     graph = trace(module, inputs, outputs, {"minispeech": json.dumps(settings)}, dynamic_shapes=dynamic_shapes)
     results = runtime.InferenceSession(graph).run(None, {name: value.numpy() for name, value in inputs.items()})
-    for result, expected in zip(results, module(*inputs.values()), strict=True):
-        np.testing.assert_allclose(result, expected, atol=TOLERANCE, err_msg="onnxruntime differs from torch")
+    for result, wanted in zip(results, expected, strict=True):
+        np.testing.assert_allclose(result, wanted, atol=TOLERANCE, err_msg="onnxruntime differs from torch")
 
     with replacing(out) as temporary:
         temporary.write_bytes(graph)
