@@ -54,6 +54,8 @@ in his 30s, wait 30s | in his thirties, wait thirty S
 a 1:10 dilution, John 3:5 | a one to ten dilution, John three, five
 CHAPTER IV, Stage IV, Rocky II, Henry V | CHAPTER four, Stage four, Rocky two, Henry the fifth
 Start IV fluids in the part I chose | Start I.V fluids in the part I chose
+1/3rd, 2020-03, 555 0123 | one third, twenty twenty dash oh three, five five five, zero one two three
+miles/hour, 25 mg/5 mL | miles per hour, twenty-five milligrams per five milliliters
 IT WAS LATE in the IT room | it was late in the IT room
 http:// or https://a.org/b_1 | http colon slash slash or https colon slash slash a dot org slash b underscore one
 """

@@ -207,12 +207,12 @@ def test_no_text_fails():
     ]
     made = [learnt(PANGRAM, language=code, lexicon={"May": "/meɪ/"}) for code in ("en-us", "de", "cmn")]
     made.append(learnt(PANGRAM))
-    lines = ["s'" * 220, "ab " + "." * 1500]
+    lines = ["s'" * 220, "ab " + "." * 1500, "é." * 130, "é. " * 130]
     for seed in range(800):
         rng = random.Random(seed)
         lines.append("".join(rng.choices(parts, k=8)) if seed % 20 else "".join(rng.choices(parts, k=2)) * 100)
     for index, line in enumerate(lines):
-        reader = made[index % len(made) if index > 1 else 0]
+        reader = made[index % len(made) if index > 3 else 0]
         for sentence in prose.sentences([line], reader.language):
             for piece in reader.pieces(sentence.text, 30):
                 assert set(piece) <= set(reader.symbols) and len(piece) <= 31, line

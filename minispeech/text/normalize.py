@@ -90,7 +90,10 @@ SHORT_MONTH = r"(Jan|Feb|Mar|Apr|Jun|Jul|Aug|Sept?|Oct|Nov|Dec)\b\.?"
 CALENDAR = rf"(?:{MONTH}|Jan|Feb|Mar|Apr|Jun|Jul|Aug|Sept?|Oct|Nov|Dec|[A-Z][a-z]+day|Mon|Tue|Wed|Thu|Fri|Sat|Sun)\b"
 MERIDIEM = r"(?i: ?([ap])(?:\.m\b\.?|m\b))"
 NUMERAL = r"(?=[IVXL])(?:XC|XL|L?X{0,3})(?:IX|IV|V?I{0,3})\b(?<=[IVXLC])"
-DIVISION = "War|Chapter|Part|Book|Volume|Act|Scene|Section|Article|Title|Phase|Stage|Type|Class|Grade|Bowl"
+DIVISION = (
+    "War|Chapter|Part|Book|Volume|Act|Scene|Section|Article|Title|Phase|Stage|Type|Class|Grade|Bowl|Appendix|Table|"
+    "Figure|Episode|Schedule|Level"
+)
 MONARCH = (
     "Alexander|Alfonso|Benedict|Catherine|Charles|Clement|Constantine|Edward|Elizabeth|Ferdinand|Francis|Frederick|"
     "George|Gregory|Henry|Innocent|Ivan|James|John|Leo|Louis|Mary|Napoleon|Nicholas|Paul|Peter|Philip|Pius|Ramesses|"
@@ -111,7 +114,8 @@ OPERAND = r"(?:(?<=[\d)%²³])|(?<=\b[a-z])|(?<=\d[a-z]))"
 EQUATION = r"(?=(?:[-−+*×x/^ ().,\d²³]|\b[a-z]\b){1,40}(?:=|equals|is -?\d))"
 COMMON_CAPITALS = (
     "THE|AN|AND|AS|OF|TO|ON|IN|IF|BY|NO|SO|AT|IS|WAS|ARE|WERE|BE|HAD|HAS|NOT|DO|DID|FOR|WITH|YOU|HE|SHE|WE|MY|HIS|HER|"
-    "THIS|THAT|ALL|WHEN|BUT|CAN|WILL|WOULD|COULD|MUST|BEGAN|CAME|TOOK|SEEMS|[A-Z]{3,}ED"
+    "THIS|THAT|ALL|WHEN|BUT|CAN|WILL|WOULD|COULD|MUST|BEGAN|CAME|TOOK|SEEMS|"
+    "IT'S|LET|UNTIL|ONCE|THERE|THEY|WHAT|HOW|FROM|[A-Z]{3,}ED"
 )
 
 
@@ -219,6 +223,11 @@ def _range(first: str, dash: str, second: str) -> str:
     return f"{first} to {second}" if rises or is_score else f"{first} dash {second}"
 
 
+def _years(first: str, last: str) -> str:
+    """1914-18 is a range. 2020-03 is not."""
+    return f"{first} {'to' if first[2:] < last else 'dash'} {_pair(last)}"
+
+
 def _fraction(whole: str, above: str, below: str) -> str:
     if int(above) >= int(below):
         return f"{whole} {above}/{below}"
@@ -261,15 +270,15 @@ WORDS: list[Rule] = [
     (rf"\b((?i:{DIVISION}) )(?=\w\w)((?i:{NUMERAL}))", lambda label, numeral: label + _roman(numeral)),
     (
         rf"((?<![Tt]he )\b(?=[A-Z])(?i:{DIVISION}) |^(?:chapter|part|book) (?![IV]))"
-        r"((?i:[IV])\b(?!['.-]\w)|(?<=ter )X\b)",
+        r"((?i:[IV])\b(?!['.-]\w)|(?<=ter |TER )X\b)",
         lambda label, numeral: label + _roman(numeral),
     ),
     (
         rf"\b((?i:{MONARCH})|(?<=[a-z] )[A-Z][a-z]+ [A-Z][a-z]+(?= III?\b)) "
-        rf"((?i:(?=[IVX]{{2}}){NUMERAL})|V\b(?!\. ?\w)|I(?= of |'s| was (?:the|crowned|born)))",
+        rf"(?!IV (?:fluid|drip|line|anti))((?i:(?=[IVX]{{2}}){NUMERAL})|V\b(?!\. ?\w)|I(?= of |'s| was crowned))",
         lambda name, numeral: f"{name} the {_roman(numeral)}th",
     ),
-    (r"\b(?<!\()(?i:iv)\b", "I.V"),
+    (r"\b(?<!\()(?!^IV\.$)(?i:iv)\b", "I.V"),
     (r"\bWW(II?)\b", lambda numeral: f"World War {len(numeral)}"),
     (r"\bXX(X?)\b", r"X \1 X"),
     (rf"\b(?<!')(?=[IVX]{{2}}|i[ivx]|vii|x[iv][iv]|vi\)|xi\))((?i:{NUMERAL}))", _roman),
@@ -299,6 +308,7 @@ WORDS: list[Rule] = [
     (r"\bw/o\b", "without"),
     (r"\bw/ ", "with "),
     (r"\b([A-Z])–(?=[A-Z]\b)", r"\1 to "),
+    (r"\b(AB|[A-DO])-(?=[.,;)]|$| (?!and |or |to ))", r"\1 minus"),  # a grade or a blood group
 ]
 NUMBERS_AND_SIGNS: list[Rule] = [
     (r"#(?=\d)|№", " number "),
@@ -317,9 +327,11 @@ NUMBERS_AND_SIGNS: list[Rule] = [
         rf"{START}(?=(?:[-. ()]{{,2}}\d){{7}})(?!(?:{YEAR}[ -])+{YEAR}\b)("
         r"(?:(?<=\+)\d+|\(\d{2,5}\)|0\d+)(?:[ -]?\(\d+\) ?\d+|[-. ]?\d+)+"  # +44 20 7946 0958, (020) 7946 0958
         r"|\d{3,4}(?:[ .]\d{3,4})+[ .]\d{4}|\d+(?:-\d+){2,}"  # 555 123 4567, 978-0-306-40615-7
-        rf"|\d{{3}}-\d{{3}}[1-9]|\d{{3}}-0\d{{3}}|\d{{5}}-\d{{4}}){END}",
+        rf"|\d{{3}}-\d{{3}}[1-9]|\d{{3}}[- ]0\d{{3}}|\d{{5}}-\d{{4}}|\d{{5}} \d{{5}}){END}",
         _spaced,
     ),
+    (r"\b(1-8\d\d)-(?=[A-Z])", lambda code: f"{_spaced(code)}, "),
+    (rf"{START}({DAY})-{SHORT_MONTH}-(?=\d)", lambda day, month: f"{day} {_month(month)} "),
     (r"(?<![\d.])(\d+(?:-\d+){2,})(?!\.\d)", lambda groups: groups.replace("-", ", ")),
     (r"(?<!\d)(\d+(?:\.\d+){2,})", lambda version: " " + version.replace(".", " point ")),
     # Arithmetic
@@ -328,6 +340,7 @@ NUMBERS_AND_SIGNS: list[Rule] = [
     (r"(?<=\d) - (?=\d+(?:\?| [+*×÷] ))|(?<=[+*×÷] \d) - ", " minus "),
     (rf"{OPERAND}(?: / |/(?=\d+=)){EQUATION}", " divided by "),
     (r"(?<=\d) ?x ?(?=10[⁰-⁻¹²³^]|[\d.]+ ?(?:[km]?g|m[lL]|oz)\b)", " times "),
+    (r"(?<=\d) ?\*\* ?(?=\d)", "^"),
     (r"(?<=\d)!(?= ?=)", " factorial"),
     (rf"(?<=\d) x (?=\d){EQUATION}|{OPERAND}(?: [*·] |[*⋅∙](?=[\d(]|[a-z]\b))|⋅", " times "),
     (r"(?<!\b0)(?<=\d) ?x ?(?=\d)", " by "),
@@ -349,10 +362,10 @@ NUMBERS_AND_SIGNS: list[Rule] = [
     ),
     # Fractions, ranges and signs
     (r"\b(on|by|until|due|rated|scored?) (\d\d?)/(?=\d\d?\b(?! of| [a-z]+s\b| cup| inch))", r"\1 \2 slash "),
-    (r"([-−]\d+)[-–](?=[-−]\d)", r"\1 to "),
+    (r"([-−]\d+)[-–](?=[-−+]\d)", r"\1 to "),
     (r"(?<=\d)--(?=\d)", "–"),
     (r"(?<=\d)-(?=\d\d?/\d)(?<!/\d-)", " "),
-    (rf"{START}({YEAR})[-–](\d\d){END}", lambda first, last: f"{first} to {_pair(last)}"),
+    (rf"{START}({YEAR})[-–](\d\d){END}", _years),
     (
         rf"({CURRENCY})({NUMBER})(?:-| ?– ?| - (?={CURRENCY})){CURRENCY}?(?=\d)",
         lambda sign, first: f"{number(first)} to {sign}",
@@ -370,6 +383,7 @@ NUMBERS_AND_SIGNS: list[Rule] = [
     (rf"{START}([01]?\d|2[0-4]):([0-5]\d)(?::([0-5]\d))?(?:{MERIDIEM}|(?!\.?\d))", _time),
     (rf"{START}(0?\d|1[0-2])(?:\.([0-5]\d))?(){MERIDIEM}", _time),
     (r"(?<=\d):(?=\d\d\.\d)", ", "),
+    (r"(?<=point \d):(?=\d{4}\b)", " colon "),
     (r"(?<=\d):(?=\d)", " to "),
     (rf"\b((?:{MONTH}) {DAY}) to ({DAY}){END}", r"\1th to \2th"),
     (rf"\b((?<![Ii]n )(?:{MONTH}) {DAY}){END}", r"\1th"),
@@ -386,7 +400,7 @@ NUMBERS_AND_SIGNS: list[Rule] = [
     (rf"{START}(\d)['′] ?(\d\d?)(?:[\"″”]|'')", r"\1 foot \2"),
     (r"^([^\"“]*\d)[\"”](?= [a-z])", r"\1″"),
     (r"(?<=\d) ?in\.(?= [a-z])", "″"),
-    (rf"{START}(?:(\d+) )?(?<!/)([1-9]\d?)/(\d|10|16|32|100)(?![\d/]|[.,]\d)", _fraction),
+    (rf"{START}(?:(\d+) )?(?<!/)([1-9]\d?)/(\d|10|16|32|100)(?![\d/]|[.,]\d)(?:(?:rd|th)s?\b)?", _fraction),
     (r"\b(24(?=/7)|9(?=/11)|50(?=/50)|20(?=/20))/(?=\d\d?\b)", r"\1 "),
     (r"\b([12]\d\d|9\d)/(?=[4-9]\d\b|1[01]\d\b)", r"\1 over "),
     (r"(?<=\d)/(?=\d)", " slash "),
@@ -394,6 +408,7 @@ NUMBERS_AND_SIGNS: list[Rule] = [
         rf"(?<=\d) ?m(?={PLURAL})|(?<=\d)m\b(?![²³]| (?:per|long|tall|high|wide|deep|away|above|below|race|sprint))",
         "-M",
     ),
+    (r"(?i)\b((?:apt|apartment|flat|room|seat|size|gate|row|figure|table)\.? \d+)(?=[gl]\b)", r"\1, "),
     (r"\b([2-6])g(?= (?:network|phone|signal|service|coverage|data))", r"\1G"),
     (
         rf"(?:\b((?<!and )one (?:half|third|quarter|eighth))|{START}({NUMBER}))([ -]?)({UNIT})([²³]?)"
@@ -416,8 +431,8 @@ NUMBERS_AND_SIGNS: list[Rule] = [
     (r"([⁰⁴-⁻¹²³]+)", lambda raised: " " + raised.translate(SUPERSCRIPTS)),
     # Plain numbers
     (rf"{START}({INTEGER})(?i:st|nd|rd|th)\b", ordinal),
-    (r"\b((?:for|wait|every|after|in|within|takes|took) \d{1,3})s\b", r"\1 S"),
-    (rf"'?{START}(\d{{1,3}}0|7\d7)'?s\b", _plural),
+    (r"\b((?:for|wait|every|after|in|within|takes|took|\d+-M) \d{1,3})s\b", r"\1 S"),
+    (rf"'?{START}(\d{{1,3}}0|7\d7|\d+,000)'?s\b", _plural),
     (
         rf"({DATING})?{START}({YEAR}){END}(?=({PLURAL})?)",
         lambda dating, written, plural: dating + (number(written) if plural and not dating else year(written)),
@@ -426,7 +441,9 @@ NUMBERS_AND_SIGNS: list[Rule] = [
     (r"(?<=[^\W\d])\.(?=\d)", " point "),
     (rf"({NUMBER})", number),
     # Signs between words. espeak would say "and slash or".
-    (r"(?<=\w)/(?=\w)", " "),
+    (r"(?<=[a-z]{2}s) ?/ ?(?=(?:second|minute|hour|day|week|month|year)\b)", " per "),
+    (r"(?<=grams|.gram) ?/ ?(?=\w)", " per "),
+    (r"(?<=\w\w)/(?=\w\w)", " "),
     (r"&", " and "),
     (r" (?=[,.;:!?)](?!\w)|'s\b|-[a-z])", ""),
 ]

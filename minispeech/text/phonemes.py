@@ -39,6 +39,7 @@ SIMILAR |= {"5": ["55", "51"], "2": ["214"]}
 SIMILAR |= {"?": ".", "!": ".", ";": ",", ":": ",", ",": " ", ".": ", "}
 
 MAX_WORD_CHARACTERS = 40  # espeak drops the end of a much longer word, or aborts the process
+MAX_DOTS = 20  # in one call; espeak joins "a. b. c." into one word, however long
 MAX_PHONEMES = 500  # in one call; espeak drops what lies beyond about a thousand
 # espeak reads these scripts only in these languages. In others it names each letter, as in "Chinese letter".
 SCRIPTS = {
@@ -115,8 +116,10 @@ def can_read(character: str, language: str) -> bool:
 def phonemize(clause: str, language: str) -> tuple[tuple[str, ...], ...]:
     """The phonemes of each word of a clause. espeak runs a few short words together, such as "of the"."""
     written = re.findall(rf"\S{{1,{MAX_WORD_CHARACTERS}}}", clause)
-    ipa = _ipa(" ".join(written), language)
-    if ipa.count("_") > MAX_PHONEMES and (half := len(written) // 2):
+    half = len(written) // 2
+    is_unsafe = half and clause.count(".") > MAX_DOTS
+    ipa = "" if is_unsafe else _ipa(" ".join(written), language)
+    if is_unsafe or half and ipa.count("_") > MAX_PHONEMES:
         return phonemize(" ".join(written[:half]), language) + phonemize(" ".join(written[half:]), language)
     ipa = re.sub(r"\([\w-]+\)|-", "", ipa)  # (en) announces a foreign word, and - an unstressed French one
     ipa = re.sub(r"ɹ_+ɹ", "ɹ", ipa)  # between vowels espeak gives the r to both
