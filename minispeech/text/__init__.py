@@ -4,12 +4,4 @@
 signs, and `pronounce` gets `phonemes` for the words. `Tokenizer` runs those steps and gives each symbol its id.
 """
 
-import unicodedata
-
-from .prose import tidy as tidy
 from .tokenizer import Tokenizer as Tokenizer
-from .tokenizer import speakable as speakable
-
-
-def nfc(text: str) -> str:
-    return unicodedata.normalize("NFC", text)
