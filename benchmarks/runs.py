@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 from minispeech.data import demo
-from minispeech.trainer import Trainer, read_log
+from minispeech.plot import read_log
+from minispeech.trainer import Trainer
 
 Places = dict[str, Path]  # what the names in braces stand for in a command
 Log = list[dict[str, Any]]  # a row for each step

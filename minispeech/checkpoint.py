@@ -1,6 +1,7 @@
 """Checkpoint files: saving them whole, loading them without running their code, and migrating old ones."""
 
 import contextlib
+import math
 import os
 import shutil
 import sqlite3
@@ -46,7 +47,7 @@ def replacing(path: str | Path) -> Iterator[Path]:
         temporary.replace(target)
     except OSError as error:
         if error.filename is None or ".partial-" in str(error.filename):  # not one about an input
-            raise OSError(error.errno, error.strerror or str(error), str(path)) from None
+            raise OSError(error.errno, error.strerror or error, str(path)) from None
         raise
     finally:
         with contextlib.suppress(OSError):
@@ -69,7 +70,7 @@ def save(state: Mapping[str, Any], path: str | Path) -> None:
         try:
             torch.save(_plain(state), temporary)
         except RuntimeError:  # how torch's writer reports a failed write
-            raise OSError("could not be written; is the disk full?") from None
+            raise OSError(None, "could not be written; is the disk full?") from None
         if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(temporary):
             raise CheckpointError(f"{path}: cannot hold {unsafe}; save numbers, text, arrays, lists and dicts")
 
@@ -127,16 +128,16 @@ def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
         "dcnet": {"passes": 1, "silence_db": 40.0},
     }
     config = first_values.get(task, {}) | state["config"]
-    recipe = config.get("recipe", {"defaults": {}})
-    flags = recipe.pop("defaults") | recipe  # which leaves the preset
-    renamed = {"architecture": "model", "n_states": "states", "frozen_units": "freeze"}
-    for key in ("language", "keywords", "loss", "features", "input", *renamed):
-        if not isinstance(config.get(key, {}), dict):
-            flags[renamed.get(key, key)] = config[key]
-    for key in ("recipe", "word_finder", "frozen_units", "data", "data_now"):  # the same corpus now has another digest
+    flags = config.pop("recipe", {})  # which names the preset; the other flags are in the run's config.json
+    as_flags = {
+        "architecture": "model", "n_states": "states", "frozen_units": "freeze", "features": "features",
+        "language": "language", "keywords": "keywords", "loss": "loss", "input": "input",
+    }  # fmt: skip
+    flags |= {flag: config[key] for key, flag in as_flags.items() if key in config}
+    for key in ("word_finder", "frozen_units", "data", "data_now"):  # the same corpus now has another digest
         config.pop(key, None)
     extra.pop("stock", None)  # excerpts of a keyword base's training speech
-    if task in ("vocoder", "vc"):
+    if task in ("tts", "vocoder", "vc"):
         names = {(16000, 1e-3): "16k", (22050, 1e-5): "hifigan", (24000, 1e-3): "ttslearn", (22050, 1e-6): "natspeech"}
         flags["features"] = names[config["features"]["rate"], config["features"]["floor"]]
     if task == "dcnet":
@@ -146,19 +147,17 @@ def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
         for part in ("model", "rows"):
             state[part] = {name.removeprefix("auxiliary."): value for name, value in state[part].items()}
         state["model"]["pitch_std"] = torch.zeros(len(config["speakers"]))
-        if state["model"].pop("denoiser_trained", 0):
-            flags.pop("diffusion_share", None)  # the recipe's 0 was not the run's
+        del state["model"]["denoiser_trained"]
     if "n_states" in config:
         extra["base"] = "shipped" if config.pop("from_base", False) else None
 
     if old := state.get("trainer"):
-        flags["optimizer"] = old["optimizer"].lower()
         rates = old.get("rates", [])
         schedulers = [rate["scheduler"] for rate in rates if "scheduler" in rate]
         # The saved rate is a point on the schedule, and of no use, unless a torch scheduler or the script had set it.
         settings = {} if schedulers or any(rate.get("moved") for rate in rates) else {0: None}
         added = {"more_optimizers": [], "outside": [], "scaler": {}, "schedulers": schedulers, "settings": settings}
-        state["trainer"] = added | old
+        state["trainer"] = {**added, **old, "log_bytes": math.inf}
     return state | {"format": FORMAT, "config": config, "flags": flags}
 
 
@@ -194,7 +193,7 @@ def transfer(model: nn.Module, source: Mapping[str, Any], rows: Mapping[str, Seq
     fresh = []
     for name, tensor in model.state_dict().items():  # these share their memory with the model
         old = source["model"].get(name)
-        if old is not None and rows and name in rows and name in source["rows"] and old.shape[1:] == tensor.shape[1:]:
+        if rows and name in rows and name in source["rows"] and old.shape[1:] == tensor.shape[1:]:
             old_rows = dict(zip(source["rows"][name], old, strict=False))
             for label, row in zip(rows[name], tensor, strict=False):
                 if label in old_rows:

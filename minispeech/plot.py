@@ -1,5 +1,7 @@
 """Training curves and DET curves. These need matplotlib."""
 
+import contextlib
+import json
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -7,9 +9,17 @@ from typing import Any
 
 from .checkpoint import replacing
 from .errors import InputError, optional
-from .trainer import read_log
 
 COLUMNS = 4  # of panels
+
+
+def read_log(folder: Path) -> list[dict[str, Any]]:
+    """The rows of a run's log, less any line that a kill or a full disk cut short."""
+    rows = []
+    for line in (folder / "log.jsonl").read_bytes().splitlines():
+        with contextlib.suppress(ValueError):
+            rows.append(json.loads(line))
+    return rows
 
 
 def _figure(width_inches: float, height_inches: float) -> Any:

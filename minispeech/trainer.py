@@ -33,7 +33,6 @@ import random
 import signal
 import sys
 import textwrap
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -165,6 +164,8 @@ class Trainer:
         self._after_batch: tuple[int, int] | None = None  # the epoch and cursor once the batch in hand is done
         self._buffers: list[tuple[Tensor, Tensor]] = []  # each with its value before the update in hand
         self._logged: list[tuple[float, dict[str, Tensor]]] = []
+        self._log = self.out / "log.jsonl"
+        self._log_bytes = 0  # so that a resumed run can drop the lines that came after its checkpoint
         self._board: Any = None
 
         # Resume, or else load `init`.
@@ -173,9 +174,8 @@ class Trainer:
             with checkpoint.opening(resume or self.out):
                 self._restore(state, resume or self.out)
         elif init:
-            self.say(
-                f"loaded the starting weights; left fresh: {_briefly(checkpoint.transfer(self.model, init, rows))}"
-            )
+            fresh = checkpoint.transfer(self.model, init, rows)
+            self.say(f"loaded the starting weights; left fresh: {_briefly(fresh)}")
         elif validate_only:
             raise CheckpointError(f"{self.out}: has no last.pt to score; give the folder of a run")
         self._share([*self.model.parameters(), *self.model.buffers(), *self._outside])
@@ -228,7 +228,7 @@ class Trainer:
             if is_last and self.epoch == epoch:  # the script passed over it
                 self._move_to(epoch + 1, 0)
             if self._signal_agreed:
-                self._stop()
+                self._stop(self._signal_agreed)
             if self._spent() >= 1:
                 return
 
@@ -279,7 +279,7 @@ class Trainer:
             with torch.no_grad():
                 for batch in itertools.islice(batches, at_most):
                     if self._signal:  # torchrun kills 30 s after its SIGTERM, so the save cannot wait
-                        self._save() if self.world > 1 else self._stop()
+                        self._save() if self.world > 1 else self._stop(self._signal)
                     yield _moved(batch, self.device)
         finally:
             for module, training in modes.items():  # parents come first, so a frozen part stays frozen
@@ -388,7 +388,7 @@ class Trainer:
     def _undo_forward_passes(self) -> None:
         """Drop the gradients; and if no good update followed them, what they did to batch statistics and codebooks."""
         for buffer, before in self._buffers:
-            buffer.detach().copy_(before)
+            buffer.data.copy_(before)
         self._buffers = []
         for holder in (self.model, *self._optimizers):
             holder.zero_grad()
@@ -476,7 +476,7 @@ class Trainer:
     def _share(self, tensors: Iterable[Tensor]) -> None:
         """Give every rank the values that rank 0 has."""
         for tensor in tensors if self.world > 1 else ():
-            dist.broadcast(tensor.detach(), 0)
+            dist.broadcast(tensor.data, 0)
 
     # The run folder. Rank 0 alone touches it, so the ranks need no shared file system.
 
@@ -508,10 +508,10 @@ class Trainer:
 
         self.model.load_state_dict(state["model"])
         for weight, values in zip(self._outside, saved["outside"], strict=False):
-            weight.detach().copy_(values)
+            weight.data.copy_(values)
         self.steps_done, self.extra = state["step"], state["extra"]
         self.epoch, self._cursor = saved["epoch"], saved["cursor"]
-        self.progress, self._elapsed_s = saved["progress"], saved["elapsed_s"]
+        self.progress, self._elapsed_s, self._log_bytes = saved["progress"], saved["elapsed_s"], saved["log_bytes"]
         is_finished = self._spent() >= 1
         self.validation_due = saved["validation_due"] or self._validate_only or (is_finished and not state["scores"])
         self.say(f"step {self.steps_done}: {'finished; a larger budget continues' if is_finished else 'resuming'}")
@@ -523,10 +523,10 @@ class Trainer:
             for path in self.out.glob("best.pt"):
                 self._best = self._sign * checkpoint.load(path)["scores"].get(self._monitor, self._sign * math.inf)
             self._record = json.dumps(self._header | {"started": time.time(), **notes}, indent=1, default=str)
-            log = [_json_line(row) + "\n" for row in read_log(self.out) if row["step"] <= self.steps_done > 0]
-            for name, text in (("config.json", self._record), ("log.jsonl", "".join(log))):
-                with checkpoint.replacing(self.out / name) as temporary:
-                    temporary.write_text(text)
+            with checkpoint.replacing(self.out / "config.json") as temporary:
+                temporary.write_text(self._record)
+            with self._log.open("a") as file:
+                self._log_bytes = file.truncate(min(file.tell(), self._log_bytes))
             for path in self.out.glob(NUMBERED):
                 if path.name > self._numbered_name():
                     os.renames(path, self.out / "superseded" / path.name)
@@ -549,7 +549,7 @@ class Trainer:
             if self.is_writer:
                 on_exit.callback(checkpoint.lock(self.out / ".lock").close)
                 self._check_owner()
-            if threading.current_thread() is threading.main_thread():
+            with contextlib.suppress(ValueError):  # only the main thread gets signals
                 for number in (signal.SIGINT, signal.SIGTERM):
                     on_exit.callback(signal.signal, number, signal.signal(number, ask_to_stop))
             try:
@@ -562,10 +562,10 @@ class Trainer:
         if (self.out / "config.json").read_text() != self._record:
             raise CheckpointError(f"{self.out}: a newer run has taken over this folder; use that one")
 
-    def _stop(self) -> None:
+    def _stop(self, signal_number: int) -> None:
         self._save()
         self.say(f"stopped and saved at step {self.steps_done}; the same command resumes")
-        raise SystemExit(128 + (self._signal or signal.SIGTERM))
+        raise SystemExit(128 + signal_number)
 
     def _save(self, scores: Mapping[str, Any] | None = None, signed_score: float = math.inf) -> None:
         """Write last.pt and step-N.pt, and delete the numbered ones that are then too old to keep."""
@@ -584,6 +584,7 @@ class Trainer:
             cursor=self._cursor,
             elapsed_s=self._elapsed_s,
             progress=self.progress,
+            log_bytes=self._log_bytes,
             validation_due=self.validation_due,
         )
         state = self._header | dict(
@@ -612,14 +613,15 @@ class Trainer:
     def _write_training_log(self) -> None:
         if means := self.mean(self._logged):
             self._write_log("train", means)
-        self._logged.clear()
+        self._logged = []
 
     def _write_log(self, split: str, values: Mapping[str, Any]) -> None:
         if not self.is_writer:
             return
         where = dict(split=split, step=self.steps_done, epoch=self.epoch, seconds=round(self._elapsed_s, 1))
-        with self._may_fail(), (self.out / "log.jsonl").open("a") as file:
+        with self._may_fail(), self._log.open("a") as file:
             print(_json_line({**where, **values, **where}), file=file)  # no value may replace those four
+            self._log_bytes = file.tell()
         line = f"{split} step {self.steps_done}  {self._spent():.0%}"
         for name, value in values.items():
             if isinstance(value, int | float):
@@ -666,16 +668,6 @@ def find_run(out: Path, resume: str | Path | None, task: str) -> tuple[dict[str,
     return state, record
 
 
-def read_log(folder: Path) -> list[dict[str, Any]]:
-    """The rows of a run's log, less any line that a kill or a full disk cut short."""
-    rows = []
-    for path in folder.glob("log.jsonl"):
-        for line in path.read_bytes().splitlines():
-            with contextlib.suppress(ValueError):
-                rows.append(json.loads(line))
-    return rows
-
-
 def differences(old: Any, new: Any, name: str = "") -> list[str]:
     """What differs between two configs. A setting that the old one lacks is newer than it, and so no change."""
     if isinstance(old, dict) and isinstance(new, dict):
@@ -693,9 +685,9 @@ def cannot_resume(where: str | Path, changes: Sequence[str]) -> CheckpointError:
 
 def pick_device(name: str = "auto") -> torch.device:
     """The device of this rank: "cuda" gives each rank on a machine a GPU of its own."""
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    return torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if name == "cuda" else name)
+    own_gpu = f"cuda:{os.getenv('LOCAL_RANK', '0')}"
+    meanings = {"cuda": own_gpu, "auto": own_gpu if torch.cuda.is_available() else "cpu"}
+    return torch.device(meanings.get(name, name))
 
 
 def join_ranks(name: str) -> torch.device:
@@ -731,7 +723,7 @@ def _gather(items: Iterable[Any]) -> list[Any]:
     everyone = [list(items)] * _rank_and_world()[1]
     if len(everyone) > 1:
         dist.all_gather_object(everyone, everyone[0])
-    return list(itertools.chain(*everyone))
+    return sum(everyone, [])
 
 
 def _average_gradients(weights: list[Tensor]) -> None:

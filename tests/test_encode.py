@@ -11,7 +11,7 @@ from minispeech.data import cpc
 from minispeech.data.clips import Clips
 from minispeech.data.corpus import read_corpus
 from minispeech.encode import UnitEncoder, merge_runs
-from minispeech.trainer import read_log
+from minispeech.plot import read_log
 
 
 @pytest.mark.parametrize("samples", [159_839, 159_999, 160_000, 160_160, 330_001])

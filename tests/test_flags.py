@@ -11,8 +11,8 @@ import train_cpc
 from minispeech import checkpoint, flags
 from minispeech.errors import clean_exit
 from minispeech.models import cpc
+from minispeech.plot import read_log
 from minispeech.script import Run
-from minispeech.trainer import read_log
 
 
 def refused(capsys, *arguments):

@@ -10,7 +10,7 @@ from conftest import same_weights
 
 import train_cpc
 from minispeech import checkpoint
-from minispeech.trainer import read_log
+from minispeech.plot import read_log
 
 
 def test_every_earlier_format_has_fixtures():

@@ -15,8 +15,8 @@ from minispeech import checkpoint
 from minispeech.__main__ import main
 from minispeech.errors import InputError
 from minispeech.features import MELS, griffin_lim
+from minispeech.plot import read_log
 from minispeech.synthesize import Piece, Synthesizer
-from minispeech.trainer import read_log
 from minispeech.vocode import Vocoder
 
 BOTH = pytest.mark.parametrize("model", ["tacotron", "diffspeech"])

@@ -15,7 +15,7 @@ from minispeech import checkpoint
 from minispeech import trainer as trainer_module
 from minispeech.checkpoint import CheckpointError
 from minispeech.optim import OPTIMIZERS, make_optimizer
-from minispeech.trainer import read_log
+from minispeech.plot import read_log
 
 close = torch.testing.assert_close
 

@@ -18,7 +18,8 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from minispeech import checkpoint
 from minispeech.checkpoint import CheckpointError
-from minispeech.trainer import Trainer, _moved, read_log
+from minispeech.plot import read_log
+from minispeech.trainer import Trainer, _moved
 
 close = torch.testing.assert_close
 ROWS = torch.randn(12, 3, generator=torch.Generator().manual_seed(1))
