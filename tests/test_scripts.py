@@ -167,7 +167,7 @@ def test_an_extra_output_never_replaces_another_inputs(trained, speech, tmp_path
 
 def test_one_speaker_makes_no_mixtures(corpus, tmp_path, capsys):
     shutil.copytree(corpus / "v1", tmp_path / "data/ann")
-    assert "1 speakers cannot be mixed" in refused(capsys, train, "dcnet", tmp_path / "data", tmp_path / "run")
+    assert "need 2 speakers, but there are 1" in refused(capsys, train, "dcnet", tmp_path / "data", tmp_path / "run")
 
 
 def test_wrong_checkpoints_are_refused(trained, tmp_path, capsys):
