@@ -15,6 +15,7 @@ from minispeech.data.vc import VCBatch, VCBatches, content, statistics
 from minispeech.data.vocoder import load_waves
 from minispeech.errors import InputError, clean_exit
 from minispeech.features import MELS, MelSettings
+from minispeech.models import cpc
 from minispeech.models.cpc import Encoder
 from minispeech.models.vc import PRESETS, Decoder
 from minispeech.pictures import save_picture
@@ -59,7 +60,7 @@ def find_encoder(units: Path | None, start: dict[str, Any] | None) -> tuple[Enco
     if start and not state["model"][codebook].equal(start["model"][codebook]):
         raise InputError(f"--units {units}: the decoder learnt from another encoder; leave this out, or start afresh")
     encoder = checkpoint.build_model(Encoder, state, units, prefix="encoder.")
-    return encoder.requires_grad_(False), {key: state["config"][key] for key in ("model", "features")}
+    return encoder, {key: state["config"][key] for key in ("model", "features")}
 
 
 def save_sample(trainer: Trainer, decoder: Decoder, batch: VCBatch, units: Tensor, settings: MelSettings) -> None:
@@ -82,7 +83,12 @@ def main(argv: list[str] | None = None) -> None:
     run = Run(args)
 
     # Encoder: it is frozen, and it stays in the checkpoint, which is then all that `convert` needs.
-    encoder, encoder_config = find_encoder(args.units, run.start)
+    if args.data or args.units or run.start:
+        encoder, encoder_config = find_encoder(args.units, run.start)
+    else:  # for the demo corpus, an untrained one will do
+        encoder_config = {"model": dict(cpc.PRESETS["small"], n_mels=40), "features": "normalised"}
+        encoder = Encoder(**encoder_config["model"])
+    encoder.requires_grad_(False)
 
     # Data: excerpts of the target voices. The encoder hears each perturbed (at another speed, in a room and in
     # noise), so that the decoder must take the voice from its speaker embedding.
