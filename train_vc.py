@@ -59,7 +59,7 @@ def find_encoder(units: Path | None, start: dict[str, Any] | None) -> tuple[Enco
     codebook = "encoder.quantizer.embedding"
     if start and not state["model"][codebook].equal(start["model"][codebook]):
         raise InputError(f"--units {units}: the decoder learnt from another encoder; leave this out, or start afresh")
-    encoder = checkpoint.build_model(Encoder, state, units, prefix="encoder.")
+    encoder = checkpoint.build_model(Encoder, state, units or "--units", prefix="encoder.")
     return encoder, {key: state["config"][key] for key in ("model", "features")}
 
 
@@ -108,7 +108,8 @@ def main(argv: list[str] | None = None) -> None:
         Decoder, PRESETS, n_speakers=len(speakers), unit_dim=unit_dim, n_mels=settings.n_mels
     )
     decoder = Decoder(**model_config)
-    decoder.mel_std, decoder.mel_mean, pitch_ranges = statistics(train, settings)
+    mel_statistics, pitch_ranges = statistics(train, settings)
+    decoder.load_state_dict(mel_statistics, strict=False)
 
     # Trainer: it resumes or loads --init here, which matches the speakers' rows by name.
     model = nn.ModuleDict(dict(encoder=encoder, decoder=decoder))
@@ -125,7 +126,7 @@ def main(argv: list[str] | None = None) -> None:
     trainer.say(f"this converter departs from its paper: {DEPARTURES}")
 
     # The pitch is always that of these recordings: the same name may have been another voice in --init.
-    decoder.pitch_centre, decoder.pitch_spread = pitch_ranges.to(trainer.device)
+    decoder.load_state_dict(pitch_ranges, strict=False)
 
     def validate() -> dict[str, Any]:
         scores = []

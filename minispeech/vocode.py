@@ -61,8 +61,7 @@ class Vocoder:
     def check(self, settings: MelSettings) -> None:
         """Raise an InputError unless mels made with `settings` are the ones that this vocoder learnt."""
         if settings != self.settings:
-            name = next((name for name, known in MELS.items() if known == settings), settings)
-            raise InputError(f"the vocoder {self._path} is for other mels; train one with --features {name}")
+            raise InputError(f"the vocoder {self._path} is for other mels; train one with their --features")
 
     def from_mel(self, mel: np.ndarray | Tensor, **options: Any) -> np.ndarray:
         """A log mel (frames, mels) from `features.log_mel` or a model -> frames × hop samples. See `stream_mel`."""
@@ -77,8 +76,8 @@ class Vocoder:
         """
         settings = self.settings
         mel = torch.as_tensor(mel)
-        if mel.shape[1:] != (settings.n_mels,) or not mel.is_floating_point():
-            raise InputError(f"a mel is floats (frames, {settings.n_mels}), transposed in a file; this has {mel.shape}")
+        if mel.shape[1:] != (settings.n_mels,):
+            raise InputError(f"a mel is (frames, {settings.n_mels}), transposed in a file; this has {mel.shape}")
         f0_hz = torch.zeros(len(mel)) if f0_hz is None else torch.as_tensor(f0_hz)
         floor = self.model.log_floor
 
@@ -137,8 +136,9 @@ class Vocoder:
                 yield np.zeros(0, np.float32)
                 return
             padded = np.pad(frames, ((edge, edge), (0, 0)), "edge")
-            mel, f0_hz = torch.tensor(padded[None]).to(self._device, torch.float32).split(self.settings.n_mels, 2)
-            noise = torch.randn((1, hop * (len(padded) - 1)), generator=generator).to(mel)
+            values = torch.tensor(padded[None], dtype=torch.float32, device=self._device)
+            mel, f0_hz = values.split(self.settings.n_mels, 2)
+            noise = torch.randn((1, hop * (len(padded) - 1)), generator=generator).to(values)
             block = self.block(mel, f0_hz.squeeze(2), noise, smooth, before)
             samples = hop * (len(frames) if last else BLOCK_FRAMES)
             yield block.wave[0].narrow(0, edge * hop - first_centre, samples).numpy(force=True)
@@ -212,7 +212,7 @@ def load_mel(path: Path, expected: MelSettings) -> tuple[Tensor, MelSettings]:
     except (ValueError, TypeError, EOFError, RuntimeError) as error:
         raise InputError(f"not a readable array of numbers ({error}); save the mel again") from None
     # A floor shows as a lowest value that comes again and again. It tells of another logarithm or normalisation.
-    is_floor = mel.eq(lowest).count_nonzero() > len(mel) / 10 + 1
+    is_floor = mel.eq(lowest).count_nonzero() > 10
     if is_floor and abs(lowest - math.log(expected.floor, expected.log_base)) > 0.1:
         raise InputError(f"its floor of {lowest:.3g} is not the vocoder's; make it with {expected}")
     return mel, expected
@@ -231,14 +231,14 @@ def evaluate(vocoder: Vocoder, data: str | Path) -> dict[str, Any]:
 
 def _errors(made: np.ndarray, recording: np.ndarray, settings: MelSettings) -> dict[str, Tensor]:
     pair = torch.from_numpy(np.stack([made[: len(recording)], recording]))
-    mels_db = 20 * math.log10(settings.log_base) * log_mel(pair, settings)
+    mels_db = 20 * log_mel(pair, replace(settings, log_base=10))
     made_hz, true_hz = (pitch(wave, settings) for wave in pair)
-    return dict(
-        spectral=spectral_loss(*pair.split(1), rate=settings.rate),
-        mel_error_db=F.l1_loss(*mels_db),
-        pitch_error_cents=cents_apart(made_hz, true_hz),
-        voicing_error_percent=100.0 * made_hz.logical_xor(true_hz),
-    )
+    return {
+        "spectral": spectral_loss(pair[:1], pair[1:], settings.rate),
+        "mel_error_db": F.l1_loss(*mels_db),
+        "pitch_error_cents": cents_apart(made_hz, true_hz),
+        "voicing_error_percent": 100.0 * made_hz.logical_xor(true_hz),
+    }
 
 
 def cents_apart(made_hz: Tensor, true_hz: Tensor) -> Tensor:

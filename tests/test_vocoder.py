@@ -242,7 +242,6 @@ def test_the_command_takes_audio_and_mels_and_refuses_wrong_ones(recording, tmp_
         decibels=8.7 * mel.T,
         broken=mel.T * np.nan,
         objects=np.array([{}]),
-        whole=mel.T.astype(int),
         empty=np.zeros(0),
         standardised=((mel - mel.mean(0)) / mel.std(0)).T,
         unit_range=(mel.T - mel.min()) / np.ptp(mel),
@@ -257,7 +256,7 @@ def test_the_command_takes_audio_and_mels_and_refuses_wrong_ones(recording, tmp_
         main(["vocode", "shipped", *map(str, sorted(tmp_path.iterdir())), "--out", str(tmp_path / "o")])
     printed = capsys.readouterr().err
     assert [name for name in [*wrong, "other"] if f"{tmp_path / name}.npy: " not in printed] == []
-    assert "--features hifigan" in printed
+    assert "for other mels" in printed
     assert sorted(path.stem for path in (tmp_path / "o").iterdir()) == ["bare", "ours", "stereo"]
     assert all(mel_error(audio.read(path)[0], recording) < 0.2 for path in (tmp_path / "o").iterdir())
 

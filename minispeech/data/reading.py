@@ -83,7 +83,7 @@ class Listener:
         return odds.log().numpy(), frames.mean((1, 2)).numpy()
 
 
-def align(odds: np.ndarray, phonemes: list[int], anywhere: bool) -> tuple[list[int], float]:
+def align(odds: np.ndarray, phonemes: list[int], anywhere: bool) -> tuple[np.ndarray, float]:
     """The frame of each phoneme on the cheapest path through log odds (C, T), and its cost. N is from 1 to T.
 
     The path covers all the frames, or with `anywhere` only those from its first phoneme to its last. This is Viterbi's
@@ -105,7 +105,7 @@ def align(odds: np.ndarray, phonemes: list[int], anywhere: bool) -> tuple[list[i
     for score in reversed(scores):
         path.insert(0, score[: path[0]].argmax())
     covered = best[path[0] : path[-1] + 1] if anywhere else best
-    return path, covered.sum() - gains[range(len(path)), path].sum()
+    return np.array(path), covered.sum() - gains[range(len(path)), path].sum()
 
 
 class Match(NamedTuple):
@@ -151,19 +151,21 @@ def _cut(u: Utterance, listener: Listener, language: str | None, notes: list[str
     texts = [piece for sentence in prose.sentences(lines, language) for piece in PIECE.findall(sentence.text)]
     found = find_sentences(odds, [*map(listener.spell, texts)], FOUND_MISFIT[listener.is_english])
 
+    times_s = u.start_s + np.arange(-MARGIN_FRAMES, len(levels)).clip(0) / FRAMES_PER_SECOND
+
     def quietest_s(start: int, end: int) -> float:
-        frame = start + levels[start : end + 1].argmin() - MARGIN_FRAMES
-        return round(u.start_s + max(frame, 0) / FRAMES_PER_SECOND, 2)
+        return round(times_s[start + levels[start : end + 1].argmin()], 2)
 
     max_slip = np.median([match.slip for match in found]) + SLIP_PHONEMES
     cuts = {}
+    kept_s = 0.0
     for before, (index, first, last, slip), after in zip(found, found[1:], found[2:], strict=False):
         if slip < max_slip:
             start_s = quietest_s(max(first - REACH_FRAMES, before.last), first)
             end_s = quietest_s(last, min(last + REACH_FRAMES, after.first))
             cuts[index] = replace(u, name=f"{u.name}/{index}", text=texts[index], start_s=start_s, end_s=end_s)
+            kept_s += end_s - start_s
 
-    kept_s = sum(cut.end_s - cut.start_s for cut in cuts.values())
     seconds = len(levels) / FRAMES_PER_SECOND
     kept = f"{len(cuts)} of {len(texts)} sentences, {kept_s:.0f} of {seconds:.0f} s"
     if kept_s < LEAST_KEPT * seconds:

@@ -120,8 +120,8 @@ class VCBatches(Excerpts):
         )
 
 
-def statistics(clips: Clips, settings: MelSettings) -> tuple[Tensor, Tensor, Tensor]:
-    """The deviation and the mean of each mel band, and (2, speakers): the centre and spread of each voice's pitch."""
+def statistics(clips: Clips, settings: MelSettings) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The decoder's buffers: the mean and deviation of each mel band, and each speaker's range of pitch."""
     some = range(0, len(clips), len(clips) // STATISTICS_CLIPS + 1)
     mels = [log_mel(clips[index][:STATISTICS_SAMPLES, 0].astype(np.float32), settings) for index in some]
     std, mean = torch.std_mean(torch.cat(mels), 0)
@@ -131,4 +131,5 @@ def statistics(clips: Clips, settings: MelSettings) -> tuple[Tensor, Tensor, Ten
         if not f0_hz.any():
             raise InputError(f"{clips.utterances[indices[0]].path}: no voiced speech by this speaker; leave them out")
         ranges.append(Decoder.pitch_range(f0_hz[f0_hz > 0]))
-    return std.clamp(min=cpc.MIN_STD), mean, torch.tensor(ranges).T
+    centres, spreads = torch.tensor(ranges).T
+    return {"mel_mean": mean, "mel_std": std.clamp(min=cpc.MIN_STD)}, {"pitch_centre": centres, "pitch_spread": spreads}

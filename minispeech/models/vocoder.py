@@ -23,7 +23,7 @@ natural logarithm of mel-weighted magnitudes, and its frame t is centred on samp
 """
 
 import math
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -41,7 +41,7 @@ PITCH_BLUR_OCTAVES = 25 / 1200  # the deviation of the soft label round the true
 PITCH_WEIGHT = 0.03
 CYCLE = 2**40  # phase is summed in whole numbers, this many to a cycle
 LOSS_WINDOWS_S = (0.004, 0.016, 0.032, 0.064)  # from inside one period to several of the longest
-COMPRESSION = 0.3  # the loss compares magnitudes to this power, as loudness does
+COMPRESSION = 0.15  # the loss compares powers to this exponent (magnitudes to 0.3), as loudness does
 HARMONIC_OFFSET = 0.3  # in nepers: how far each filter lies under the mel's envelope before training
 NOISE_OFFSET = 1.2
 MAX_LOG_GAIN = 4.0
@@ -124,8 +124,7 @@ def align_phase(phase: Tensor, wave: Tensor, hop: int) -> Tensor:
     energy = energy / (energy.mean(2, keepdim=True) + 1e-9).sqrt()  # so that loud frames do not drown the rest
     phasors = torch.polar(energy, math.tau * phase.view_as(energy)).sum(2)  # (B, T - 1)
     # Smooth them over six hops. The even width moves them from the T - 1 hops to the T frames at their ends.
-    weights = phase.new_tensor([1, 2, 3, 3, 2, 1])
-    phasors = (F.pad(phasors, (3, 3)).unfold(1, 6, 1) * weights).sum(2)  # (B, T)
+    phasors = F.pad(phasors, (3, 3)).unfold(1, 6, 1) @ phasors.new_tensor([1, 2, 3, 3, 2, 1])  # (B, T)
     offset = phasors.angle() / math.tau  # in cycles
     wraps = F.pad(offset, (1, 0)).diff().round().long()
     return phase - upsample(offset - wraps.cumsum(1), hop)
@@ -133,11 +132,10 @@ def align_phase(phase: Tensor, wave: Tensor, hop: int) -> Tensor:
 
 def overlap_add(frames: Tensor, hop: int) -> Tensor:
     """(B, frames, size) -> (B, samples): the sum of the frames, each `hop` samples after the one before."""
-    total, *parts = frames.split(hop, dim=2)
-    total = F.pad(total, (0, 0, 0, len(parts)))  # (B, hops, hop)
-    for delay, part in enumerate(parts, 1):
-        total += F.pad(part, (0, hop - part.shape[2], delay, len(parts) - delay))
-    return total.flatten(1)
+    parts = frames.split(hop, dim=2)
+    last = len(parts) - 1
+    delayed = (F.pad(part, (0, hop - part.shape[2], delay, last - delay)) for delay, part in enumerate(parts))
+    return reduce(torch.add, delayed).flatten(1)
 
 
 def power(spectrum: Tensor) -> Tensor:
@@ -189,13 +187,10 @@ def spectral_loss(wave: Tensor, target: Tensor, rate: int = 16000) -> Tensor:
         window = F.normalize(torch.hann_window(size, device=x.device), dim=0)
         spectrum = torch.fft.rfft(x.unfold(1, size, size // 2) * window)  # (B, frames, F)
         log_power = (power(spectrum) + 1e-8).log()
-        return torch.exp(COMPRESSION / 2 * log_power)
+        return torch.exp(COMPRESSION * log_power)
 
-    loss = wave.new_zeros(())
-    for seconds in LOSS_WINDOWS_S:
-        size = 2 ** round(math.log2(seconds * rate))
-        loss = loss + F.l1_loss(loudness(wave, size), loudness(target, size))
-    return loss
+    sizes = (2 ** round(math.log2(seconds * rate)) for seconds in LOSS_WINDOWS_S)
+    return reduce(torch.add, (F.l1_loss(loudness(wave, size), loudness(target, size)) for size in sizes))
 
 
 # The networks.
@@ -234,7 +229,10 @@ class Network(nn.Module):
 
 
 class SourceFilter(nn.Module):
-    """Mel in, wave out. The keywords up to `floor` say how the mel was made; its filters are Slaney's, as librosa's."""
+    """Mel in, wave out. The keywords up to `floor` say how the mel was made; its filters are Slaney's, as librosa's.
+
+    `hop` and `window` must be even, and `window` from twice the hop to `n_fft`.
+    """
 
     def __init__(
         self,
@@ -252,8 +250,6 @@ class SourceFilter(nn.Module):
         pitch_layers: int = 2,
     ) -> None:
         super().__init__()
-        if hop % 2 or window % 2 or not 2 * hop <= window <= n_fft:
-            raise ValueError("hop and window must be even, and window from twice the hop to n_fft")
         self.rate = rate
         self.n_fft = n_fft
         self.window = window
@@ -307,16 +303,16 @@ class SourceFilter(nn.Module):
         """(B, N) -> (B, T, M): a mel before its floor and logarithm."""
         return self._bands(self._stft(wave))
 
-    def _envelope(self, mel: Tensor) -> Tensor:
-        """(B, T, M) -> the same with the harmonics blurred away."""
-        return exact_product(mel.exp(), self.to_envelope).log()
+    def _envelope(self, mel: Tensor) -> tuple[Tensor, Tensor]:
+        """(B, T, M) -> the same with the harmonics blurred away, and its mean (B, T, 1)."""
+        envelope = exact_product(mel.exp(), self.to_envelope).log()
+        return envelope, envelope.mean(2, keepdim=True)
 
     # The source.
 
     def pitch(self, mel: Tensor) -> tuple[Tensor, Tensor]:
         """(B, T, M) -> F0 (B, T), and its logits (B, T, P). Unvoiced frames get one, but no harmonics."""
-        envelope = self._envelope(mel)
-        level = envelope.mean(2, keepdim=True)
+        envelope, level = self._envelope(mel)
         ripple = torch.expm1(mel - envelope)  # the harmonics, in the bands narrow enough to show them
         features = [2 * ripple, (envelope - level) / 2, level / 2 + 2]  # each about ±1
         logits = self.pitch_network(torch.cat(features, 2))
@@ -342,8 +338,7 @@ class SourceFilter(nn.Module):
 
     def _filters(self, mel: Tensor, f0_hz: Tensor, pulses: Tensor) -> Tensor:
         """The complex responses (B, 2, J, F) of the harmonic and the noise filter, twice a frame."""
-        envelope = self._envelope(mel)
-        level = envelope.mean(2, keepdim=True)
+        envelope, level = self._envelope(mel)
         # The network compares the mel's ripple with that of bare pulses, and so tells how much of a band is harmonic.
         pulse_mel = self.mel_magnitudes(pulses)
         pulse_ripple = (pulse_mel / exact_product(pulse_mel, self.to_envelope) + 0.05).log()
@@ -402,7 +397,7 @@ class SourceFilter(nn.Module):
         phase = self.phase(f0_hz) if phase is None else phase
         noise = torch.randn_like(phase) if noise is None else noise
         if smooth:
-            mel = sharpen(mel, self._envelope(mel)).clamp(min=self.log_floor)
+            mel = sharpen(mel, self._envelope(mel)[0]).clamp(min=self.log_floor)
         pulses = pulse_train(phase, self._cycles_per_sample(f0_hz))  # (B, N)
         responses = self._filters(mel, f0_hz, pulses)
         wave = apply_filters(torch.stack([pulses, noise], 1), responses, self.hop // 2)
