@@ -194,6 +194,10 @@ def test_espeak_drops_no_word_of_a_long_clause():
     assert said("777777777 " * 40, "de").count("mɪljˈoːn") == 40
 
 
+def test_a_hyphen_after_a_silent_mark_does_not_end_the_process():
+    assert said("¶-a", "vi") == said("a", "vi")
+
+
 def test_no_text_fails():
     parts = [
         *"0123456789$£%.,:/-– '½°(<>&#*[]=^²~@\n\0…\udce9\ue000Ꭰ山я😀।ﷺ",

@@ -505,6 +505,7 @@ ONE_LANGUAGE: dict[str, list[Rule]] = {
     "fr": [(r"(?<=\d)e\b", "ème"), (r"\b[Nn][°º] ?(?=\d)", "№")],
     "he": [("־", " "), (r"[\u0591-\u05c7]", "")],  # espeak spells many a word that has vowel points
     "hi": [(r"([<>]) ?([\d.]+)", r"\2 \1")],
+    "vi": [("-", " ")],  # espeak crashes on a hyphen after a silent mark
     "ja": [(r"([A-Za-z]+)", r" \1 "), ("・", " ")],
 }
 
