@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from ..errors import InputError, read_lines
-from .prose import clean, tidy
+from .prose import tidy
 
 PLAIN = str.maketrans("‘’“”„«»–—", '\'\'"""""--')  # typographic marks
 # Slashes, or IPA's own letters and marks. Schwa is left out, since it is also a letter of Azerbaijani.
@@ -69,7 +69,7 @@ class Lexicon:
 
     def __init__(self, entries: Mapping[str, str], dotless_i: bool = False) -> None:
         self.dotless_i = dotless_i
-        self.exact = {tidy(clean(word)).translate(PLAIN): said for word, said in entries.items()}
+        self.exact = {tidy(word).translate(PLAIN): said for word, said in entries.items()}
         self.caseless = {lower(word, dotless_i): said for word, said in self.exact.items()}
         self.lengths = sorted(set(map(len, self.exact)) - {0}, reverse=True)
 

@@ -52,6 +52,7 @@ SCRIPTS = {
 }
 # espeak loses the tones that these write, and often the vowel with them: Thai, Burmese and Shan.
 LOST_TONES = re.compile("[\u0e48-\u0e4b\u1037\u1038\u1087-\u108a]")
+CODE_POINT = re.compile(r"(_ ?_+[^_].*){2}_ ?_")  # as espeak says one: "letter", and a pause before each digit
 
 _LOCK = threading.Lock()  # espeak keeps its state in global variables
 
@@ -101,11 +102,8 @@ def can_read(character: str, language: str) -> bool:
     code, *_ = language.split("-")
     if code not in SCRIPTS.get(script, code).split() or LOST_TONES.match(character):
         return False
-    if character.isalpha():
-        ipa = _ipa(character, language)
-        is_code_point = len(re.findall("_ ?_+", ipa)) >= 3  # "letter", then a pause before each hexadecimal digit
-        if is_code_point:
-            return False
+    if character.isalpha() and CODE_POINT.search(_ipa(character, language)):
+        return False
     alone = phonemize("7 7", language)
     words = phonemize(f"{character} 7 7", language)
     is_sign = unicodedata.category(character) in ("Sm", "Sc", "No") or character in "%‰°§"
@@ -119,7 +117,7 @@ def phonemize(clause: str, language: str) -> tuple[tuple[str, ...], ...]:
     half = len(written) // 2
     is_unsafe = half and clause.count(".") > MAX_DOTS
     ipa = "" if is_unsafe else _ipa(" ".join(written), language)
-    if is_unsafe or half and ipa.count("_") > MAX_PHONEMES:
+    if is_unsafe or (half and ipa.count("_") > MAX_PHONEMES):
         return phonemize(" ".join(written[:half]), language) + phonemize(" ".join(written[half:]), language)
     ipa = re.sub(r"\([\w-]+\)|-", "", ipa)  # (en) announces a foreign word, and - an unstressed French one
     ipa = re.sub(r"ɹ_+ɹ", "ɹ", ipa)  # between vowels espeak gives the r to both

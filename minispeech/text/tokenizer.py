@@ -30,8 +30,7 @@ def speakable(symbols: Iterable[str]) -> bool:
 
 
 def _listed(symbols: Sequence[str]) -> str:
-    listed = " ".join(map(repr, symbols[:MAX_LISTED]))
-    return listed if len(symbols) <= MAX_LISTED else f"{listed} and more"
+    return " ".join(map(repr, symbols[:MAX_LISTED])) + (" and more" if symbols[MAX_LISTED:] else "")
 
 
 def _has_dotless_i(text: str) -> bool:
@@ -41,7 +40,7 @@ def _has_dotless_i(text: str) -> bool:
 
 def _plainer(character: str) -> str:
     """What to read for a character that a model has not learnt: a letter without its accent, or a space for a mark."""
-    kind, _ = unicodedata.category(character)
+    kind = unicodedata.category(character)[0]
     if character == "'" or kind == "C":  # these sit inside a word, which a space would cut in two
         return ""
     return " " if kind in "PS" else without_accents(character)
@@ -133,7 +132,7 @@ class Tokenizer:
 
     def restore(self, config: Mapping[str, Any]) -> None:
         """Take the table of symbols from a checkpoint's config, in place of learning one."""
-        self._adopt(config["symbols"], config.get("rare_symbols", ()), config.get("dotless_i", False))
+        self._adopt(config["symbols"], config["rare_symbols"], config["dotless_i"])
 
     def check(self, text: str) -> None:
         """Refuse a transcript that espeak cannot read whole: its audio would be trained against the wrong sounds."""
@@ -231,7 +230,7 @@ class Tokenizer:
         for symbol in set(self.split(text)):
             chosen = self.nearest(symbol)
             has_a_name = symbol in "&%‰@#§" or unicodedata.category(symbol[0]).startswith("S")
-            if has_a_name and chosen == [" "] or chosen is None and (has_a_name or speakable(symbol)):
+            if (has_a_name and chosen in (None, [" "])) or (chosen is None and speakable(symbol)):
                 lost.add(symbol)
         return sorted(lost)
 
