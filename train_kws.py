@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 from minispeech import checkpoint, flags, pretrained
 from minispeech.data.kws.alignment import align, find_pieces, hidden_layers
@@ -177,6 +178,8 @@ def main(argv: list[str] | None = None) -> None:
     model_config = run.model_config(DFSMN, PRESETS, n_features=N_FEATURES, n_classes=len(classes))
     model = DFSMN(**model_config)
     model.standardize(train_set.typical_frames())
+    if base:  # a random last layer would begin by undoing what the base knows
+        nn.init.zeros_(model.decision.weight)
     n_frozen = args.freeze
     if n_frozen is None and train.pieces:
         n_frozen = round(FROZEN_SHARE * len(model.units))

@@ -80,7 +80,7 @@ def test_streaming_calls_the_layers():
 def test_names_labels_and_scores_agree_on_the_classes():
     names = dfsmn.class_names(["a", "b"], 3)
     assert names[dfsmn.FILLER] == "filler" and names[dfsmn.state_classes(1, 3)[2]] == "b 3/3"
-    assert dfsmn.by_state(torch.arange(7), 3).tolist() == [dfsmn.state_classes(k, 3).tolist() for k in (0, 1)]
+    assert dfsmn.by_state(torch.arange(7), 3).tolist() == [list(dfsmn.state_classes(k, 3)) for k in (0, 1)]
     assert dfsmn.spoken(torch.tensor([[1, 2, 4, 5, 6], [3, 0, 0, 0, 5]]), 7, 3).tolist() == [
         [False, True],
         [True, False],

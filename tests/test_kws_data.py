@@ -182,7 +182,7 @@ def test_the_states_follow_a_positives_marks(source):
     positives = source.sounds.positives[0].select([0])
     marks = {positives.utterances[0]: MARGIN + np.array([100, 4100, 5100])}
     source = replace(source, sounds=Sounds([positives], marks=marks), n_states=2)
-    (wave, labels), _ = source._word((1, 1), seeded(0))
+    wave, labels = source._word((1, 1), seeded(0))
     assert np.bincount(labels.astype(int)).tolist() == [2 * MARGIN, 4000, 1000]
     assert np.array_equal(wave[labels == 1], positives[0][MARGIN + 100 : MARGIN + 4100, 0])
 
@@ -206,11 +206,12 @@ def test_labels_lie_on_the_word_at_any_tempo(source, seed):
     assert ((level > level.amax(1, keepdim=True) - 3) == (labels[said] > 0)).float().mean() > 0.95
 
 
-def test_the_noise_lies_as_far_below_as_the_stage_says(source, monkeypatch):
+def test_the_noise_lies_as_far_below_as_the_stage_says(source, monkeypatch, tmp_path):
     monkeypatch.setattr(batches, "BACKGROUNDS", {"noise": 1})
     monkeypatch.setattr(batches, "RECORDED_NOISE_CHANCE", 1)
-    steady = recordings.at_unit_level(np.sin(np.arange(10**5)))[:, None]
-    noise = type("Clips", (list,), {"lengths": np.array([10**5])})([steady])
+    audio.write(tmp_path / "hum.wav", 0.03 * np.sin(np.arange(10**5)), 16000)
+    corpus = read_corpus(tmp_path)
+    noise = recordings.load_whole(corpus, corpus.utterances, None)
     track = np.zeros(16000, np.float32)
     stage = {"snr_db": (12, 12), "speed": (1, 1)}
     replace(source, sounds=Sounds(noise=[noise]))._add_background(track, stage, seeded(0))
@@ -240,9 +241,9 @@ def test_hard_negatives_fill_a_tenth_of_the_scenes_as_filler_whatever_their_fold
 
 def test_a_weak_onset_leaves_the_rest_of_the_word():
     for seed in range(6):
-        wave = np.ones(12000)
-        batches.weaken_onset(wave, np.array([1000, 11000]), seeded(seed))
-        assert wave[:1001].max() < 0.11 and (wave[4000:] == 1).all()
+        wave, _ = word = np.array([np.ones(12000), np.pad(np.ones(10000), 1000)])
+        batches.weaken_onset(word, seeded(seed))
+        assert wave[:1000].max() < 0.11 and (wave[4000:] == 1).all()
 
 
 # Thresholds

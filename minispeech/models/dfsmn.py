@@ -52,29 +52,22 @@ CERTAIN_LOG_ODDS = 20  # above this, 1 - p equals exp(-log odds) to nine digits
 class Unit(nn.Module):
     """Projection, memory block and expansion."""
 
-    present: Tensor
-
     def __init__(self, width: int, memory_width: int, left: int, right: int, residual: bool) -> None:
         super().__init__()
-        self.left = left
-        self.right = right
-        self.residual = residual
+        self.left, self.right, self.residual = left, right, residual
         n_taps = left + right
         self.shrink = nn.Linear(width, memory_width, bias=False)  # V
         self.taps = nn.Parameter(torch.randn(memory_width, 1, n_taps) / math.sqrt(3 * n_taps))  # a, then c, in time
         self.expand = nn.Linear(memory_width, width)  # U and d
-        # Adding 1 to the present frame's tap gives the memory block's lone p[t].
-        self.register_buffer("present", torch.eye(n_taps)[left - 1], persistent=False)
 
     def forward(self, h: Tensor) -> Tensor:
         """(B, T, width) -> the same."""
         p = self.shrink(h)  # (B, T, P)
-        p = F.pad(p, (0, 0, self.left - 1, self.right))  # zeros before and after the recording
+        padded = F.pad(p, (0, 0, self.left - 1, self.right))  # zeros before and after the recording
         # The memory block is a depthwise convolution over time. As an image one pixel wide, p is already channels-last,
         # which needs no copy and has the quickest CPU kernel.
-        image = p[:, :, None].permute(0, 3, 1, 2)  # (B, P, padded T, 1)
-        kernel = (self.taps + self.present)[..., None]  # (P, 1, taps, 1)
-        m = F.conv2d(image, kernel, groups=len(kernel)).squeeze(3).mT  # (B, T, P)
+        image = padded[:, :, None].permute(0, 3, 1, 2)  # (B, P, padded T, 1)
+        m = p + F.conv2d(image, self.taps[..., None], groups=len(self.taps)).squeeze(3).mT  # (B, T, P)
         out = self.expand(m).relu()
         return h + out if self.residual else out
 
@@ -88,7 +81,7 @@ class Unit(nn.Module):
         h = torch.cat([past_h, h])  # the skip waits for the look-ahead too
         # On a few frames, a dot product costs less than setting up a convolution.
         windows = p.unfold(0, self.left + self.right, 1)  # (T, C, P, taps)
-        m = torch.linalg.vecdot(windows, (self.taps + self.present).squeeze(1))  # (T, C, P)
+        m = windows[..., self.left - 1] + torch.linalg.vecdot(windows, self.taps.squeeze(1))  # (T, C, P)
         out = self.expand(m).relu()
         if self.residual:
             out = h[:n_frames] + out
@@ -129,12 +122,12 @@ class DFSMN(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         """(B, T, C, F) -> logits (B, T, classes). All microphones share the weights."""
-        n_mics = features.shape[2]
+        _, _, n_mics, _ = features.shape
         x = features.transpose(1, 2).flatten(0, 1)  # (B·C, T, F)
         h = self._embed(x)  # (B·C, T, width)
         for index, unit in enumerate(self.units):
             h = unit(h)
-            if index == self.select_after and n_mics > 1:
+            if index == self.select_after:
                 h = h.unflatten(0, (-1, n_mics)).amax(1)  # (B, T, width): channel selection, as in `stream`
         return self.decision(h)
 
@@ -161,7 +154,7 @@ class DFSMN(nn.Module):
 
         `real` (T,) is 1 for audio. To get the last logits out, send `self.delay` more frames with `real` 0.
         """
-        n_frames, n_mics, _ = features.shape
+        n_frames, _, _ = features.shape
         pasts = iter(cache)
         real = torch.cat([next(pasts), real.view(-1, 1, 1)])  # (delay + T, 1, 1)
         next_cache = [real[n_frames:]]
@@ -170,7 +163,7 @@ class DFSMN(nn.Module):
             first = self.delay - index * unit.right  # each unit runs `right` frames behind the one before it
             h, *past = unit.stream(h, real[first : first + n_frames], next(pasts), next(pasts))
             next_cache += past
-            if index == self.select_after and n_mics > 1:
+            if index == self.select_after:
                 h = h.amax(1, keepdim=True)  # (T, 1, width)
         return self.decision(h.squeeze(1)), next_cache
 
@@ -193,15 +186,15 @@ def class_names(keywords: Sequence[str], n_states: int) -> list[str]:
     return ["filler", *states]
 
 
-def state_classes(keyword: int, n_states: int) -> Tensor:
-    """The classes (S,) of one keyword, counted from 0."""
-    return 1 + keyword * n_states + torch.arange(n_states)
+def state_classes(keyword: int, n_states: int) -> range:
+    """The classes of one keyword, counted from 0."""
+    first = 1 + keyword * n_states
+    return range(first, first + n_states)
 
 
 def by_state(values: Any, n_states: int) -> Any:
     """A tensor or array (..., classes) -> (..., K, S), without the filler."""
-    *leading, n_classes = values.shape
-    return values[..., 1:].reshape(*leading, (n_classes - 1) // n_states, n_states)
+    return values[..., 1:].reshape(*values.shape[:-1], -1, n_states)
 
 
 def spoken(labels: Tensor, n_classes: int, n_states: int) -> Tensor:

@@ -64,14 +64,14 @@ def _hear(clips: Iterable[np.ndarray], network: nn.Module) -> list[Tensor]:
 
 
 def align(train: Sounds, held: Sounds, network: nn.Module) -> dict[Utterance, np.ndarray]:
+    """For each positive, the samples (MARKS,) at which it reaches the same points of its keyword as all the others."""
     marks = {}
     for own, held_out in zip(train.positives, held.positives, strict=True):
-        marks |= _align(own + held_out, network)
+        marks |= _align_keyword(own + held_out, network)
     return marks
 
 
-def _align(positives: Clips, network: nn.Module) -> dict[Utterance, np.ndarray]:
-    """For each positive of one keyword, the samples (MARKS,) at which it reaches the same points of the word."""
+def _align_keyword(positives: Clips, network: nn.Module) -> dict[Utterance, np.ndarray]:
     layers = _hear(positives, network)
     padded = pad_sequence(layers, batch_first=True).mT  # (N, W, T)
     is_padding = ~padded.any(1, keepdim=True)

@@ -4,11 +4,13 @@
 does the rest. Axes: B scenes, T frames, C microphones, F features.
 """
 
+import bisect
+import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -31,6 +33,7 @@ from ..clips import Clips, voice
 from .frontend import FEATURES, RATE, frame_span, stack_mels
 from .recordings import HOUR, MARGIN, Sounds, at_unit_level
 
+Choice = TypeVar("Choice")
 Range = tuple[float, float]
 Stage = dict[str, Range]
 
@@ -73,25 +76,23 @@ def curriculum(changes: Iterable[tuple[str, Any]]) -> dict[str, Stage]:
     return stages
 
 
-def choose(weights: Mapping[str, float], rng: Generator) -> str:
+def choose(weights: Mapping[Choice, float], rng: Generator) -> Choice:
     """One of the keys, with a chance in proportion to its weight."""
-    chances = np.array([*weights.values()])
-    return rng.choice([*weights], p=chances / chances.sum())
+    bounds = list(itertools.accumulate(weights.values()))
+    return list(weights)[bisect.bisect(bounds, rng.random() * bounds[-1])]
 
 
 def excerpt(corpora: Sequence[Clips], samples: int, speeds: Range, rng: Generator) -> np.ndarray:
     """At most `samples` of a random clip, at a random speed. A corpus's chance grows with the root of its length."""
-    weights = np.sqrt([clips.lengths.sum() for clips in corpora]).cumsum()
-    clips = corpora[weights.searchsorted(rng.uniform(0, weights[-1]))]
+    clips = choose({clips: clips.lengths.sum() ** 0.5 for clips in corpora}, rng)
     speed = rng.uniform(*speeds)
     needed = int(samples * (speed + 0.01)) + 2  # the speed is rounded up, and interpolation looks one ahead
     crop = random_crop(clips[rng.integers(len(clips))], needed, rng)
     return at_speed(crop.ravel(), speed)[:samples]
 
 
-def fill(track: np.ndarray, corpora: Sequence[Clips], speeds: Range, rng: Generator, below_db: Range = (0, 0)) -> None:
+def fill(track: np.ndarray, corpora: Sequence[Clips], speeds: Range, rng: Generator, gain: Any = 1) -> None:
     """Add excerpts to `track`, with short pauses between them, until it is full."""
-    gain = 1 / random_gain(below_db, rng)
     while corpora and len(track) > RATE // 10:
         wave = excerpt(corpora, len(track), speeds, rng)
         track[: len(wave)] += gain * wave
@@ -161,9 +162,12 @@ class Scenes:
             tempo = rng.choice(self.wider_tempos if rng.random() < self.augment else TEMPOS)
             settings = replace(FEATURES, hop=int(FEATURES.hop * tempo))
 
-        groups = np.array_split(talkers, math.ceil(self.batch_size / self.scenes_per_room))
-        waves = (self._in_noisy_room(group, stage, n_mics, rng) for group in groups)
-        mels = torch.cat([log_mel(wave, settings, center=False) for wave in waves])  # (B, C, mel frames, mels)
+        heard = []
+        for group in np.array_split(talkers, math.ceil(self.batch_size / self.scenes_per_room)):
+            room = self._room(stage, n_mics, rng)
+            waves = self._mix(group, room, stage, rng)
+            heard.append(log_mel(waves, settings, center=False).expand(-1, n_mics, -1, -1))
+        mels = torch.cat(heard)  # (B, C, mel frames, mels)
 
         if self.training:
             mels = warp_and_muffle(mels.flatten(1, 2), self.augment, rng).view_as(mels)
@@ -171,47 +175,10 @@ class Scenes:
             mels.clamp_(min=math.log(FEATURES.floor))
         return stack_mels(mels), settings
 
-    def _in_noisy_room(self, talkers: np.ndarray, stage: Stage, n_mics: int, rng: Generator) -> Tensor:
-        """(scenes, samples) -> (scenes, C, samples). They share a room; each has its own background and level."""
-        n_scenes, samples = talkers.shape
-        tracks = np.zeros((n_scenes, 2, samples), np.float32)  # the talker's and the background's
-        tracks[:, 0] = talkers
-        kinds = [self._add_background(background, stage, rng) for _, background in tracks]
-        tracks *= random_gain(stage["level_db"], rng, (n_scenes, 1, 1))
-        dry = on_device(tracks, self.device)
-
-        no_room = self.training and rng.random() < NO_ROOM_CHANCE
-        if no_room or (n_mics == 1 and rng.random() < NO_ROOM_CHANCE_FOR_ONE_MIC):
-            return dry.sum(1, keepdim=True).expand(-1, n_mics, -1)
-
-        # The convolution is circular: the reverberation of a scene's end stands for sound before its start.
-        from_talker, from_noise, from_loudspeaker = room_spectra(self._room(stage, n_mics, rng), samples, self.device)
-        talker, background = torch.fft.rfft(dry).split(1, 1)  # each (scenes, 1, bins)
-        heard = talker * from_talker  # (scenes, C, bins)
-        for scene, behind, kind in zip(heard, background, kinds, strict=True):
-            scene.addcmul_(behind, from_loudspeaker if kind == "playback" else from_noise)
-        return torch.fft.irfft(heard)
-
-    def _add_background(self, track: np.ndarray, stage: Stage, rng: Generator) -> str:
-        """Write one of BACKGROUNDS, and say which."""
-        kind = choose(BACKGROUNDS, rng)
-        if kind == "quiet":
-            return kind
-        if kind == "talker":
-            fill(track, self.sounds.speech, AS_RECORDED, rng, below_db=stage["sir_db"])
-        elif kind == "playback":
-            fill(track, self.sounds.speech, AS_RECORDED, rng)
-            track[:] = np.tanh(track) / random_gain(stage["ser_db"], rng)  # a small loudspeaker clips
-
-        if kind != "playback" and self.sounds.noise and rng.random() < RECORDED_NOISE_CHANCE:
-            speeds = stage["speed"] if rng.random() < 0.5 else AS_RECORDED
-            fill(track, self.sounds.noise, speeds, rng, below_db=stage["snr_db"])
-        else:
-            track += (rng.random(len(track), np.float32) - 0.5) / random_gain(stage["snr_db"], rng)
-        return kind
-
     def _room(self, stage: Stage, n_mics: int, rng: Generator) -> list[np.ndarray]:
-        """Responses (C, taps) from the talker, the noise and the loudspeaker."""
+        """Responses (C, taps) from the talker, the noise and the device's loudspeaker; or none, for no room."""
+        if rng.random() < self.training * NO_ROOM_CHANCE or (n_mics == 1 and rng.random() < NO_ROOM_CHANCE_FOR_ONE_MIC):
+            return []
         if self.rooms:
             chosen = rng.integers(len(self.rooms), size=3)
             return [self.rooms[index].take(range(n_mics), 0, mode="wrap") for index in chosen]
@@ -219,6 +186,42 @@ class Scenes:
         noise_m = rng.uniform(*NOISE_DISTANCE_M), rng.uniform(*SOURCE_HEIGHT_M)
         rt60_s = rng.uniform(*stage["rt60_s"])
         return random_room([talker_m, noise_m, LOUDSPEAKER_M], rt60_s, RATE, rng, n_mics, self.spacing_m)
+
+    def _mix(self, talkers: np.ndarray, room: list[np.ndarray], stage: Stage, rng: Generator) -> Tensor:
+        """(scenes, samples) -> (scenes, C, samples), each with its own background and level. With no room, C is 1."""
+        n_scenes, samples = talkers.shape
+        backgrounds = np.zeros(talkers.shape, np.float32)
+        kinds = [self._add_background(background, stage, rng) for background in backgrounds]
+        gains = random_gain(stage["level_db"], rng, (n_scenes, 1))
+        talker, background, gain = (on_device(array, self.device)[:, None] for array in (talkers, backgrounds, gains))
+        if not room:
+            return background.add_(talker).mul_(gain)
+
+        # The convolution is circular: the reverberation of a scene's end stands for sound before its start.
+        from_talker, from_noise, from_loudspeaker = room_spectra(room, samples, self.device)  # each (C, bins)
+        heard = torch.fft.rfft(talker) * from_talker  # (scenes, C, bins)
+        for scene, behind, kind in zip(heard, torch.fft.rfft(background), kinds, strict=True):
+            scene.addcmul_(behind, from_loudspeaker if kind == "playback" else from_noise)
+        return torch.fft.irfft(heard).mul_(gain)
+
+    def _add_background(self, track: np.ndarray, stage: Stage, rng: Generator) -> str:
+        """Write one of BACKGROUNDS, and say which."""
+        kind = choose(BACKGROUNDS, rng)
+        if kind == "quiet":
+            return kind
+        if kind == "talker":
+            fill(track, self.sounds.speech, AS_RECORDED, rng, gain=1 / random_gain(stage["sir_db"], rng))
+        elif kind == "playback":
+            fill(track, self.sounds.speech, AS_RECORDED, rng)
+            track[:] = np.tanh(track) / random_gain(stage["ser_db"], rng)  # a small loudspeaker clips
+
+        gain = 1 / random_gain(stage["snr_db"], rng)
+        if kind != "playback" and self.sounds.noise and rng.random() < RECORDED_NOISE_CHANCE:
+            speeds = stage["speed"] if rng.random() < 0.5 else AS_RECORDED
+            fill(track, self.sounds.noise, speeds, rng, gain)
+        else:
+            track += gain * (rng.random(len(track), np.float32) - 0.5)
+        return kind
 
 
 # Keywords
@@ -235,6 +238,11 @@ IN_VALIDATION = {"keyword": 15, "speech": 82, "nothing": 3}
 HARD_NEGATIVE_CHANCE = 0.1  # before any of those
 SPLICED_KEYWORD_CHANCE = 0.3  # for each keyword or near miss, if positives are few
 SPEECH_BESIDE_CHANCE = 0.6  # on each side of a word
+SPEECH_BESIDE_DB = (-6, 3)
+SPLICE_SAMPLES = (3200, 7600)  # a syllable or two
+PHRASE_SAMPLES = (6400, 17600)
+ATTACK_SAMPLES, RELEASE_SAMPLES = 400, 1600  # by which a cut from running speech begins and dies away as a phrase does
+ENDING_SAMPLES = (3200, 9600)  # of the other speech that follows the middle of a word
 
 
 class KeywordBatch(NamedTuple):
@@ -277,43 +285,42 @@ class KeywordBatches(Scenes):
             self._say(scene, kind, speeds, rng)
         elif kind == "speech":
             fill(track, sounds.speech, speeds, rng)
-        elif kind == "spliced speech":  # a syllable or two at a time, in sequences that no corpus has
-            cuts = np.linspace(0, SCENE, 10)[1:-1] + rng.uniform(-0.11, 0.11, 8) * RATE
-            for piece in np.split(track, cuts.astype(int)):
+        elif kind == "spliced speech":  # sequences of syllables that no corpus has
+            for piece in np.split(track, rng.integers(*SPLICE_SAMPLES, 8).cumsum()):
                 fill(piece, sounds.speech, speeds, rng)
         elif kind == "phrase":  # as short as a keyword, and alone, so that neither gives a keyword away
-            wave = excerpt(sounds.speech, int(RATE * rng.uniform(0.4, 1.1)), speeds, rng)
-            seconds = np.arange(len(wave)) / RATE
-            fade = np.minimum(seconds / 0.025, seconds[::-1] / 0.1)  # it begins and dies away as a phrase does
-            place(wave * fade.clip(max=1), track, rng)
+            wave = excerpt(sounds.speech, rng.integers(*PHRASE_SAMPLES), speeds, rng)
+            end = len(wave)
+            envelope = np.interp(np.arange(end), [0, ATTACK_SAMPLES, end - RELEASE_SAMPLES, end], [0, 1, 1, 0])
+            place(wave * envelope, track, rng)
 
     def _say(self, scene: np.ndarray, kind: str, speeds: Range, rng: Generator) -> None:
         """Put a keyword or a near miss in the scene if it fits, and perhaps more on each side of it."""
-        word, edges = self._word(speeds, rng)
+        word = self._word(speeds, rng)
         is_augmented = self.training and rng.random() < self.augment
         if kind == "near miss":
-            word = self._near_miss(word, edges, is_augmented, speeds, rng)
+            word = self._near_miss(word, is_augmented, speeds, rng)
         elif is_augmented:
-            weaken_onset(word[0], edges, rng)
+            weaken_onset(word, rng)
 
         alone_chance = 2 / len(self.sounds.positives)  # the more keywords there are to learn, the more share a scene
         for side in place(word, scene, rng):
             if self.training and kind == "keyword" and rng.random() > alone_chance:
                 self._say(side, kind, speeds, rng)
             elif rng.random() < SPEECH_BESIDE_CHANCE:
-                fill(side[0], self.sounds.speech, speeds, rng, below_db=(-3, 6))
+                fill(side[0], self.sounds.speech, speeds, rng, gain=random_gain(SPEECH_BESIDE_DB, rng))
 
-    def _word(self, speeds: Range, rng: Generator) -> tuple[np.ndarray, np.ndarray]:
-        """A random keyword at a random speed, and the samples (states + 1,) at which its states begin and end."""
+    def _word(self, speeds: Range, rng: Generator) -> np.ndarray:
+        """A random keyword at a random speed, fast enough to fit in a scene."""
         keyword = rng.integers(len(self.sounds.positives))
         dry, marks = self._positive(keyword, rng)
         wave = at_speed(dry, max(rng.uniform(*speeds), len(dry) / SCENE))
 
-        edges = np.quantile(marks, np.linspace(0, 1, self.n_states + 1))  # which interpolates between the marks
+        edges = np.interp(range(self.n_states + 1), np.linspace(0, self.n_states, len(marks)), marks)
         edges = (edges * len(wave) / len(dry)).astype(int)
         classes = [FILLER, *state_classes(keyword, self.n_states), FILLER]
         labels = np.repeat(classes, np.diff([0, *edges, len(wave)]))
-        return np.array([wave, labels], np.float32), edges
+        return np.stack([wave, labels], dtype=np.float32)
 
     def _positive(self, keyword: int, rng: Generator) -> tuple[np.ndarray, np.ndarray]:
         """A wave of the keyword from any source, with MARGIN on both sides, and its marks as in `Sounds.marks_of`."""
@@ -326,38 +333,33 @@ class KeywordBatches(Scenes):
         start = marks[0] - MARGIN
         return clips[index][start : marks[-1] + MARGIN, 0], marks - start
 
-    def _near_miss(
-        self, word: np.ndarray, edges: np.ndarray, is_augmented: bool, speeds: Range, rng: Generator
-    ) -> np.ndarray:
+    def _near_miss(self, word: np.ndarray, is_augmented: bool, speeds: Range, rng: Generator) -> np.ndarray:
         """Make of a word one that must not fire. A state keeps its class only after all those before it."""
         speech = self.sounds.speech
-        weights = {"start": 1, "end": 1, "reversed": 1, "swapped": 1}
-        weights |= {"start twice": is_augmented, "end twice": is_augmented}
-        weights |= {"patched": 2 if speech else 0, "middle": 4 if self.sounds.pieces else 0}
+        weights = {
+            "start": 1, "end": 1, "reversed": 1, "swapped": 1, "start twice": is_augmented, "end twice": is_augmented,
+            "patched": 2 if speech else 0, "middle": 4 if self.sounds.pieces else 0,
+        }  # fmt: skip
         kind = choose(weights, rng)
-        start, *_, last_state, end = edges
         wave, labels = word
-
-        def at(share: float) -> int:
-            return int(start + share * (end - start))
+        start, *_, end = at = percents(labels)
+        last_state = labels.argmax()  # it has the highest class
 
         if kind == "patched":  # other speech replaces a part
-            share = rng.choice([0, 0.3, 0.6])
-            patch = wave[at(share) : at(share + 0.4)]
-            patch.fill(0)
-            fill(patch, speech, speeds, rng)
-            labels[min(at(share), last_state) :] = FILLER
+            percent = rng.choice([0, 30, 60])
+            first, last = at[[percent, percent + 40]]
+            wave[first:last] = labels[min(first, last_state) :] = 0
+            fill(wave[first:last], speech, speeds, rng)
             return word
         if kind == "middle":  # it shares only a middle syllable with the word, as "abuse" does with "computer"
-            share = rng.uniform(0.2, 0.4)
-            first, last = at(share), at(share + rng.uniform(0.3, 0.4))
+            first, last = at[rng.integers([20, 30], 40).cumsum()]  # 20 to 40% in, and 30 to 40% long
             wave[:first] = wave[last:] = labels[:] = 0
             if rng.random() < 0.5:
                 fill(wave[start:first], speech, speeds, rng)
-            fill(wave[last : last + int(RATE * rng.uniform(0.2, 0.6))], speech, speeds, rng)
+            fill(wave[last : last + rng.integers(*ENDING_SAMPLES)], speech, speeds, rng)
             return word
 
-        cut = min(at(rng.uniform(0.35, 0.65)), last_state)
+        cut = min(at[rng.integers(35, 65)], last_state)
         labels[0 if kind == "reversed" else cut :] = FILLER
         head, tail = word[:, start:cut], word[:, cut:end]
         parts = {
@@ -367,15 +369,22 @@ class KeywordBatches(Scenes):
         return np.hstack(parts[kind])
 
 
-def weaken_onset(wave: np.ndarray, edges: np.ndarray, rng: Generator) -> None:
+def percents(labels: np.ndarray) -> np.ndarray:
+    """The sample at each percent of a word, from 0 to 100."""
+    inside = np.flatnonzero(labels != FILLER)
+    return np.linspace(inside.min(), inside.max(), 101, dtype=int)
+
+
+def weaken_onset(word: np.ndarray, rng: Generator) -> None:
     """Fade the first syllable in from 20 dB down, as in hurried speech, or cut its start off, as a noise gate does."""
-    start, *_, end = edges
+    wave, labels = word
+    at = percents(labels)
     if rng.random() < 0.5:
-        length = int((end - start) * rng.uniform(0.1, 0.3))
+        start, end = at[[0, rng.integers(10, 30)]]
         wave[:start] *= 0.1
-        wave[start : start + length] *= np.geomspace(0.1, 1, length)
+        wave[start:end] *= 0.1 ** np.linspace(1, 0, end - start)
     else:
-        wave[: start + int((end - start) * rng.uniform(0, 0.12))] = 0
+        wave[: at[rng.integers(12)]] = 0
 
 
 # Sentences, for a base

@@ -281,9 +281,9 @@ def keywords_in(corpus: Corpus, keywords: Sequence[str]) -> dict[Utterance, str]
         by_place |= {(u.path, u.start_s): keyword for u, keyword in found.items()}
 
     # Only Latin letters make a longer word of it, since some other scripts put no spaces between words.
-    mentions = [re.compile(f"(?<![a-z]){re.escape(name)}(?![a-z])") for name in by_name]
+    mention = re.compile(f"(?<![a-z])({'|'.join(map(re.escape, by_name))})(?![a-z])")
     found = {u: by_place[u.path, u.start_s] for u in corpus.utterances}
-    return {u: word for u, word in found.items() if word or not any(m.search(plain(u.text)) for m in mentions)}
+    return {u: word for u, word in found.items() if word or not mention.search(plain(u.text))}
 
 
 def _keyword_of(utterance: Utterance, by_name: dict[str, str]) -> str:
