@@ -11,8 +11,10 @@ import tempfile
 import time
 from pathlib import Path
 
-import onnxruntime
+import onnxruntime  # type: ignore[import-untyped]
 from piper import PiperConfig, PiperVoice
+
+from minispeech.export.piper import export
 
 PIPER_REPOSITORY = "rhasspy/piper-voices"
 PIPER_VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
@@ -25,8 +27,6 @@ sheep on the hill."""
 
 
 def exported(checkpoint: Path, folder: str) -> Path:
-    from minispeech.export.piper import export  # it needs torch, which an exported voice does not
-
     path = Path(folder, "minispeech.onnx")
     export(checkpoint, path)
     return path

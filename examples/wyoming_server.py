@@ -19,7 +19,7 @@ import re
 import sys
 import wave
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnxruntime
@@ -196,7 +196,7 @@ def save(folder: Path, clip: np.ndarray, rate: int) -> None:
 
 
 def describe(keywords: list[str]) -> Info:
-    about = dict(attribution=Attribution(name="minispeech", url=""), installed=True, version=None)
+    about: dict[str, Any] = dict(attribution=Attribution(name="minispeech", url=""), installed=True, version=None)
     models = [WakeModel(name=word, description=word, phrase=word, languages=[], **about) for word in keywords]
     return Info(wake=[WakeProgram(name="minispeech", description="Keyword spotting", models=models, **about)])
 

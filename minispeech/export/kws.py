@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 import numpy as np
@@ -109,7 +110,7 @@ def export(path: str | Path, out: str | Path, channels: int = 1, *, audio: bool 
         cache = module.empty_cache(channels)
         shapes = dict(samples=(module.hop, channels), length=(1,), thresholds=(len(detector.keywords),))
         outputs = ["scores", "keyword", "seconds_ago"]
-        dynamic_shapes = None
+        dynamic_shapes: Any = None
         settings["delay_blocks"] = module.delay_blocks
     else:
         module = _FromFeatures(model)

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from ..checkpoint import replacing
-from ..errors import InputError
+from ..errors import InputError, warn
 from ..models.diffspeech import FastSpeech
 from ..synthesize import Synthesizer
 from ..text import Tokenizer
@@ -123,6 +123,7 @@ class Voice(nn.Module):
         super().__init__()
         self.respell = Respeller(synthesizer.tokenizer)
         self.model = synthesizer.model
+        self.model.decoder.register_forward_pre_hook(lambda _, inputs: _promise_length(inputs[0]))  # of the frames
         self.vocoder = vocoder
         self.source_filter = vocoder.model  # so that its weights are this module's
 
@@ -130,7 +131,7 @@ class Voice(nn.Module):
         tokens, rise = self.respell(ids)
         _promise_length(tokens)
         speech = self.model.generate(tokens, tokens.count_nonzero(1), speaker, speed=1 / scales[1], rise=rise)
-        n_frames = _promise_length(speech.mels)
+        _, n_frames, _ = speech.mels.shape
 
         settings = self.vocoder.settings
         mel = speech.mels * math.log(settings.log_base)
@@ -145,12 +146,11 @@ class Voice(nn.Module):
         return block.wave.unsqueeze(1)
 
 
-def _promise_length(x: Tensor) -> int:
+def _promise_length(x: Tensor) -> None:
     """Tracing must be told the range of a length that depends on the data. There is a start, a mark and an end."""
     length = x.shape[1]
     torch._check(length >= 3)
     torch._check(length < LONGEST)
-    return length
 
 
 @torch.no_grad()
@@ -162,6 +162,8 @@ def export(path: str | Path, out: str | Path, vocoder: str | Path = "shipped") -
         raise InputError(f"{path}: this model speaks in a loop, which a graph cannot; train with --model fastspeech")
     if not language or language.startswith("cmn"):  # Piper's espeak writes two of its tones alike
         raise InputError(f"{path}: Piper sends espeak's phonemes; train with --language, and not Mandarin")
+    if synthesizer.tokenizer.config()["lexicon"]:
+        warn(f"{path}: Piper does not use its lexicon; give Piper such a word as [[ phonemes ]]")
 
     speakers: dict[Any, int] = {name: index for index, name in enumerate(synthesizer.speakers)}
     n_speakers = len(speakers)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -142,7 +143,8 @@ class _Heard(NamedTuple):
     in_training: bool
 
 
-def _hear(detector: Detector, utterance: Utterance, keyword: str | None) -> _Heard:
+def _hear(detector: Detector, said: Mapping[Utterance, str | None], utterance: Utterance) -> _Heard:
+    keyword = said[utterance]
     repeats = split_repeats(utterance) if keyword else []
     floor = 0.0 if keyword else min(*SWEEP, *detector.thresholds.values())
     blocks, rate = audio.stream(utterance.path, utterance.start_s, utterance.end_s)
@@ -220,7 +222,7 @@ def evaluate(detector: Detector, data: str | Path, *negatives: str | Path) -> di
             say(f"{data}: taken for recordings of the keyword, as in training; other audio goes in --negatives")
             said = dict.fromkeys(said, *keywords)
         corpus = replace(corpus, utterances=list(said))
-        recordings += [heard for _, heard in each_usable(corpus, lambda u, said=said: _hear(detector, u, said[u]))]
+        recordings += [heard for _, heard in each_usable(corpus, partial(_hear, detector, said))]
 
     hours = sum(heard.seconds for heard in recordings) / 3600
     n_said = sum(len(heard.repeats) for heard in recordings)

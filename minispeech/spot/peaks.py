@@ -142,7 +142,7 @@ class PeakStream:
             margin = float(margins[index])
             start_s = self._seconds(first - margin)
             end_s = self._seconds(last + margin)
-            peaks.append(Peak(self.keywords[winners[index]], start_s, end_s, float(best[index]), first, last))
+            peaks.append(Peak(self.keywords[int(winners[index])], start_s, end_s, float(best[index]), first, last))
         return peaks
 
     def _seconds(self, frame: float) -> float:
