@@ -74,7 +74,8 @@ RECIPES = {
         decay="step",
         validate_every=2000,
     ),
-    "init": dict(steps=1000, lr=5e-4, validate_every=100),
+    # Minutes of speech are learnt by heart within a few hundred updates, and the voice is then the worse for it.
+    "init": dict(steps=400, optimizer="adamw", lr=1e-4, diffusion_lr=1e-3, warmup_steps=10, validate_every=100),
 }
 DEPARTURES = {
     "fastspeech small": "convolutions for self-attention, a learnt aligner, log F0 for wavelets, no energy, and SOAP",
@@ -104,7 +105,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 
     add = parser.add_argument_group("DiffSpeech's second stage, which trains DiffNet alone").add_argument
     add("--diffusion-share", type=flags.number(float, 0, 0.99, above=True), default=0.2, help="of the budget")
-    add("--diffusion-lr", type=flags.POSITIVE, help="its peak rate (default: --lr, or 0.001 for paper)")
+    add("--diffusion-lr", type=flags.POSITIVE, help="its peak rate (default: --lr, or 0.001 for paper and --init)")
     add(
         "--diffusion-decay-every",
         type=flags.COUNT,
@@ -210,10 +211,11 @@ def main(argv: list[str] | None = None) -> None:
     speakers = sorted({u.speaker for u in train.utterances})
 
     # Model: it standardises mels itself, by the corpus's statistics or those that come with --init.
+    kind, presets = MODELS[args.model]
     model_config = run.model_config(
-        *MODELS[args.model], n_symbols=len(symbols), n_speakers=len(speakers), n_mels=settings.n_mels
+        kind, presets, n_symbols=len(symbols), n_speakers=len(speakers), n_mels=settings.n_mels
     )
-    model = MODELS[args.model][0](**model_config)
+    model = kind(**model_config)
     model.load_state_dict(tts.mel_statistics(train), strict=False)
 
     # Batches: sentences of like length. Tacotron makes r frames a step.
@@ -232,7 +234,7 @@ def main(argv: list[str] | None = None) -> None:
         longest_text=run.inherited["longest_text"] if run.resuming else max(MIN_LONGEST_TEXT, train_set.longest_text),
         data=dict(train=train.fingerprint(), valid=valid.fingerprint()),
     )
-    has_two_stages = args.model == "diffspeech" and args.diffusion_share
+    has_two_stages = kind is DiffSpeech and args.diffusion_share
     schedule = run.schedule()
     if has_two_stages:
         schedule = two_stage_schedule(args, run, lambda: trainer.extra.get("first_stage_steps", 0))
@@ -252,7 +254,7 @@ def main(argv: list[str] | None = None) -> None:
         for batch in trainer.batches(train_set):
             # DiffSpeech trains its FastSpeech first, and then DiffNet with that frozen.
             diffusion = has_two_stages and trainer.progress >= 1 - args.diffusion_share
-            options = {"diffusion": diffusion} if args.model == "diffspeech" else {}
+            options = {"diffusion": diffusion} if kind is DiffSpeech else {}
 
             # Forward.
             with trainer.autocast():
@@ -270,8 +272,9 @@ def main(argv: list[str] | None = None) -> None:
             if trainer.validation_due:
                 trainer.checkpoint(validate(trainer, model, valid_set, settings))
 
-    voice = ["--speaker", speakers[0]] if len(speakers) > 1 else []
-    trainer.say(run.how_to_use("synthesize", "--text", valid.utterances[0].text, *voice, "--out-file", "said.wav"))
+    example = valid.utterances[0]
+    voice = ["--speaker", example.speaker] if example.speaker else []
+    trainer.say(run.how_to_use("synthesize", "--text", example.text, *voice, "--out-file", "said.wav"))
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from . import checkpoint, pretrained
 from .data import tts
 from .data.clips import speaker_id
 from .data.corpus import read_corpus
-from .errors import InputError, warn
+from .errors import InputError, left_out, warn
 from .features import MelSettings, pitch
 from .metrics import mel_cepstral_distortion
 from .models.diffspeech import DiffSpeech, FastSpeech
@@ -29,7 +29,7 @@ from .text.tokenizer import speakable
 from .vocode import choose_vocoder
 
 MODELS: dict[str, Any] = {"fastspeech": FastSpeech, "diffspeech": DiffSpeech, "tacotron": Tacotron2}
-CONTROLS = {"fastspeech": {"speed", "semitones"}, "diffspeech": {"speed", "semitones", "sampling_steps"}}
+NOTHING = "nothing to say; write words in the model's symbols"
 BATCH_SIZE = 16
 LOCAL_LIMIT = 250  # phonemes in one piece, for a model that looks at a few neighbours at a time
 # After the end of each of these: of a piece in `mels`, and of the rest in `stream`. A model adds 0.15 s of its own.
@@ -55,7 +55,7 @@ class Synthesizer:
     fits the model's mels. `lexicon` is a file or a dict of words with their pronunciations. Tacotron has no `speed` or
     `semitones`, and only DiffSpeech has `sampling_steps` (of DDIM; 0 for no diffusion).
 
-    `settings` are those of its mels. `omissions` counts the texts that could not be said in full; each gets a warning.
+    `settings` are those of its mels. Words that the model cannot say are left out, with a warning.
     """
 
     def __init__(
@@ -88,18 +88,17 @@ class Synthesizer:
         self.symbols = self.tokenizer.symbols
         self.language = self.tokenizer.language
         self.rate = self.settings.rate
-        self.omissions = 0
 
         # Attention over a whole text fails beyond the lengths that it trained on. Local models have no such limit.
         if self.language and {"conv", "window"} & {*config["model"].values()}:
             self._limit = max(self._limit, LOCAL_LIMIT)
-        asked = dict(speed=speed != 1, semitones=semitones, sampling_steps=sampling_steps is not None)
-        for name, is_asked in asked.items():
-            if is_asked and name not in CONTROLS.get(architecture, ()):
-                raise InputError(f"{path}: a {architecture} model has no control of {name}; leave that out")
+        if architecture == "tacotron" and (speed != 1 or semitones):
+            raise InputError(f"{path}: Tacotron has no control of speed or pitch; train --model fastspeech")
         self._controls: dict[str, Any] = dict(speed=speed, semitones=semitones)
         if architecture == "diffspeech":
             self._controls |= dict(seed=seed, sampling_steps=sampling_steps)
+        elif sampling_steps:
+            raise InputError(f"{path}: only DiffSpeech has sampling steps; leave them out")
         self._to_wave = choose_vocoder(vocoder, self.settings, device, seed)
         self._device = device
         self._seed = seed
@@ -118,12 +117,10 @@ class Synthesizer:
         """A log mel (frames, mels) for each text. A long text is spoken in pieces, with a short pause between them."""
         if isinstance(texts, str):
             raise InputError("mels takes a list of texts; put a single text in one")
-        voice = self._voice(speaker)
+        voice = speaker_id(speaker or self.default_speaker, self.speakers)
         pieces_of_texts = list(map(self._pieces, texts))
-        for text, pieces in zip(texts, pieces_of_texts, strict=True):
-            if not pieces:
-                raise InputError(f"{text[:40]!r}: nothing to say; write words in the model's symbols")
-
+        if [] in pieces_of_texts:
+            raise InputError(NOTHING)
         every_piece = list(itertools.chain(*pieces_of_texts))
         batches = (every_piece[start : start + BATCH_SIZE] for start in range(0, len(every_piece), BATCH_SIZE))
         spoken = (mel for batch in batches for mel, _ in self._generate(batch, voice))
@@ -147,7 +144,7 @@ class Synthesizer:
         lines are joined; a blank line ends a paragraph, and one such as `* * *` a section. With `progress` all the
         lines are read first, and a terminal shows a bar.
         """
-        voice = self._voice(speaker)
+        voice = speaker_id(speaker or self.default_speaker, self.speakers)
         sentences: Iterable[prose.Sentence] = prose.sentences([text] if isinstance(text, str) else text, self.language)
         if progress:
             sentences = tqdm(list(sentences), "speaking", unit=" sentences", leave=False, disable=None)
@@ -161,10 +158,7 @@ class Synthesizer:
             elif pause_s:
                 pause_s = max(pause_s, PAUSES_S[sentence.ends])
         if not pause_s:
-            raise InputError("nothing to say in the text; write words in the model's symbols")
-
-    def _voice(self, speaker: str | None) -> int:
-        return speaker_id(self.default_speaker if speaker is None else speaker, self.speakers)
+            raise InputError(NOTHING)
 
     def _pieces(self, text: str) -> list[Piece]:
         """What can be said of a text. The user is told of the rest."""
@@ -174,13 +168,13 @@ class Synthesizer:
             runs = self.tokenizer.pieces(sentence, self._limit)
             rises = prose.rises(sentence, self.language)
             pieces += [Piece(run, rises and run is runs[-1]) for run in runs]
-            doubts = [doubt for doubt in self.tokenizer.doubts(sentence) if doubt not in self._told]
-            self._told.update(doubts)
+            doubts = self.tokenizer.doubts(sentence)
+            message = f"{sentence[:40]!r}: {'; '.join(doubts) or NOTHING}"
             if self.tokenizer.left_out(sentence) or (speakable(sentence) and not runs):
-                self.omissions += 1
-                doubts = doubts or ["not all of it can be said in the model's symbols"]
-            for doubt in doubts:
-                warn(f"{sentence[:40]!r}: {doubt}")
+                left_out(message)
+            elif not self._told.issuperset(doubts):
+                warn(message)
+                self._told.update(doubts)
         return pieces
 
     def _generate(self, pieces: list[Piece], voice: int) -> list[tuple[Tensor, Tensor]]:
@@ -196,7 +190,6 @@ class Synthesizer:
             mels, lengths, attention, stopped = self.model.generate(*inputs, self._seed)
             paths = attention.argmax(2).repeat_interleave(self.model.r, dim=1)  # (B, T)
             for piece in itertools.compress(pieces, ~stopped):
-                self.omissions += 1
                 warn(f"{''.join(piece.symbols)[:40]!r}: reached the step cap without stopping; train for longer")
         return [(mel[:n], path[:n]) for mel, path, n in zip(mels.cpu(), paths.cpu(), lengths, strict=True)]
 
@@ -238,9 +231,11 @@ def evaluate(synthesizer: Synthesizer, data: str | Path, cache: str | Path | Non
     clips = clips.where(lambda u: synthesizer.can_say(u.text))
     to_natural_log = math.log(settings.log_base)
     scores = defaultdict(list)
-    for index, u in enumerate(clips.utterances):
-        speaker = (u.speaker or corpus.root.resolve().name) if len(synthesizer.speakers) > 1 else None
-        (mel,) = synthesizer.mels([u.text], speaker)
+    mels: dict[int, np.ndarray] = {}
+    for speaker, indices in clips.groups(lambda u: u.speaker).items():
+        name = (speaker or corpus.root.resolve().name) if len(synthesizer.speakers) > 1 else None
+        mels.update(zip(indices, synthesizer.mels([clips.utterances[i].text for i in indices], name), strict=True))
+    for index, mel in mels.items():
         real = clips[index].astype(float)  # (frames, mels + 1)
         real_mel = real[:, :-1]
         distortion, path = mel_cepstral_distortion(mel * to_natural_log, real_mel * to_natural_log)

@@ -37,7 +37,7 @@ def test_a_line_that_cannot_be_said_leaves_its_number_out(trained, tmp_path, cap
     (tmp_path / "lines.txt").write_text("salo\r\n\r\n?!\r\n" + "osa " * 12, "utf-8-sig")
     with pytest.raises(SystemExit, match="2"):
         synthesize(trained("fastspeech"), "--text-file", tmp_path / "lines.txt", "--out", tmp_path / "o", "--save-mel")
-    assert "0002.wav: nothing to say in '?!'" in capsys.readouterr().err
+    assert "0002.wav: '?!': nothing to say" in capsys.readouterr().err
     assert sorted(path.name for path in (tmp_path / "o").iterdir()) == ["0001.npy", "0001.wav", "0003.npy", "0003.wav"]
     assert np.load(tmp_path / "o/0001.npy").shape == (80, sf.info(tmp_path / "o/0001.wav").frames // 256)
 
@@ -56,11 +56,10 @@ def test_refusals_and_the_step_cap(trained, capsys):
             synthesizer("osa", speaker)
     with pytest.raises(InputError, match="no control of speed"):
         Synthesizer(trained("tacotron"), speed=2)
-    with pytest.raises(InputError, match="no control of sampling_steps"):
+    with pytest.raises(InputError, match="only DiffSpeech"):
         Synthesizer(trained("fastspeech"), sampling_steps=4)
     torch.nn.init.constant_(synthesizer.model.to_stop.bias, -99)
     assert len(synthesizer.mels(["osa"], "v1")[0]) == 100 and "step cap" in capsys.readouterr().err
-    assert synthesizer.omissions == 1
     with pytest.raises(InputError, match="nothing to say"):
         synthesizer("123", "v1")
 

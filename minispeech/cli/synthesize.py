@@ -11,8 +11,8 @@ from typing import Any
 from tqdm import tqdm
 
 from .. import audio, flags, synthesize
-from ..errors import InputError, read_lines, say
-from ..synthesize import BATCH_SIZE, Synthesizer
+from ..errors import InputError, left_out, read_lines
+from ..synthesize import BATCH_SIZE, NOTHING, Synthesizer
 from ..vocode import save_mel
 from . import common
 
@@ -68,8 +68,7 @@ def _write_lines(args: argparse.Namespace, synthesizer: Synthesizer, inputs: lis
         if synthesizer.can_say(line):
             paths.append(path)
         else:
-            synthesizer.omissions += 1
-            say("; ".join([f"error: {path}: nothing to say in {line[:40]!r}", *synthesizer.tokenizer.doubts(line)]))
+            left_out(f"{path}: {line[:40]!r}: {'; '.join(synthesizer.tokenizer.doubts(line)) or NOTHING}")
 
     for start in tqdm(range(0, len(paths), BATCH_SIZE), "speaking", leave=False, disable=None):
         batch = paths[start : start + BATCH_SIZE]
@@ -92,7 +91,7 @@ def run(args: argparse.Namespace) -> None:
         vocoder=args.vocoder,
         lexicon=args.lexicon,
     )
-    inputs = [args.text_file, args.lexicon, args.vocoder and Path(args.vocoder)]
+    inputs = [args.text_file, args.lexicon]
     try:
         if args.list_speakers:
             print(*synthesizer.speakers, sep="\n", flush=True)
@@ -106,8 +105,6 @@ def run(args: argparse.Namespace) -> None:
             audio.write_stream(args.out_file, waves, synthesizer.rate)
     except BrokenPipeError:  # the listener has left, and Python's last flush must not fail too
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    if synthesizer.omissions:
-        raise InputError("some of the text was not said, as told above; the rest is done")
 
 
 def evaluate(args: argparse.Namespace) -> dict[str, Any]:

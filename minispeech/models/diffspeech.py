@@ -182,8 +182,8 @@ class FastSpeech(nn.Module):
         """
         token_mask = length_mask(token_lengths, tokens.shape[1])
         frame_mask = length_mask(mel_lengths, mels.shape[1])
-        target = (mels - self.mel_mean) / self.mel_std
-        path, aligner_loss = self.aligner(tokens, token_lengths, target, mel_lengths)
+        standardised = (mels - self.mel_mean) / self.mel_std
+        path, aligner_loss = self.aligner(tokens, token_lengths, standardised, mel_lengths)
         durations = path.new_zeros(tokens.shape).scatter_add(1, path, frame_mask[..., 0].long())  # (B, N)
         if gap_tokens:
             space, comma = gap_tokens
@@ -201,8 +201,9 @@ class FastSpeech(nn.Module):
 
         # Pitch is compared in octaves, where there is one.
         predicted_octaves, voicing_logits = self.pitch(expanded, frame_mask).chunk(2, dim=2)  # (B, T, 1)
-        voiced = (f0_hz[..., None] > 0) & frame_mask
-        octaves = torch.log2(f0_hz[..., None].clamp(min=1) / REFERENCE_HZ)
+        true_hz = f0_hz[..., None] * frame_mask
+        voiced = true_hz > 0
+        octaves = torch.log2(true_hz.clamp(min=1) / REFERENCE_HZ)
         voicing_error = F.binary_cross_entropy_with_logits(voicing_logits, voiced.to(mels.dtype), reduction="none")
 
         losses = dict(
@@ -260,7 +261,7 @@ class FastSpeech(nn.Module):
         # A departure: each frame is told how much of its token is left, and how long that is, both centred near 0.
         duration = durations.gather(1, path).clamp(min=1)
         frames_left = ends.gather(1, path) - frame - 0.5
-        share_left = (frames_left / duration).clamp(0, 1)
+        share_left = (frames_left / duration).clamp(min=0)
         place = torch.stack([2 * share_left - 1, duration.log() - 1], dim=2)  # (B, T, 2)
         return take(states, path) + self.place(place), path
 
@@ -704,8 +705,8 @@ class Conv(nn.Conv1d):
 def seeded_noise(like: Tensor, seed: int) -> Tensor:
     """Normal noise (T, M) for mels (B, T, M). A frame's is the same on any device, whatever else is in the batch."""
     _, n_frames, n_mels = like.shape
-    whole_blocks = math.ceil(n_frames / 16) * 16  # torch draws in sixteens, and draws a ragged end differently
-    noise = torch.randn(whole_blocks, n_mels, generator=torch.Generator().manual_seed(seed))
+    spare = 16  # torch draws the last sixteen numbers differently
+    noise = torch.randn(n_frames + spare, n_mels, generator=torch.Generator().manual_seed(seed))
     return noise[:n_frames].to(like)
 
 
