@@ -164,7 +164,7 @@ def main(argv: list[str] | None = None) -> None:
             if trainer.validation_due:
                 trainer.checkpoint(validate(trainer, encoder, criterion, valid_set))
 
-    trainer.say(run.how_to_use("encode", valid.utterances[0].path, "--out", "units"))
+    trainer.say(run.how_to_use("encode", valid.first.path, "--out", "units"))
 
 
 if __name__ == "__main__":

@@ -19,31 +19,31 @@ from minispeech.trainer import Trainer
 
 # Each preset's defaults for the flags, and how it hears a wave. Its model's sizes are in models/dcnet.py.
 RECIPES = {
-    "small": dict(
-        steps=6000,
-        loss="kmeans",
-        batch_size=6,
-        seconds=2.31,
-        turns=0.15,
-        optimizer="soap",
-        beta2=0.98,
-        lr=5e-3,
-        weight_decay=0.05,
-        validate_every=1500,
-    ),
-    "paper": dict(
-        steps=500_000,
-        loss="classic",
-        batch_size=1,
-        seconds=6.0,
-        speed_range=0.0,
-        optimizer="rmsprop",
-        lr=1e-5,
-        decay="constant",
-        warmup_steps=0,
-        clip_norm=200.0,
-        validate_every=20_000,
-    ),
+    "small": {
+        "steps": 6000,
+        "loss": "kmeans",
+        "batch_size": 6,
+        "seconds": 2.31,
+        "turns": 0.15,
+        "optimizer": "soap",
+        "beta2": 0.98,
+        "lr": 5e-3,
+        "weight_decay": 0.05,
+        "validate_every": 1500,
+    },
+    "paper": {
+        "steps": 500_000,
+        "loss": "classic",
+        "batch_size": 1,
+        "seconds": 6.0,
+        "speed_range": 0.0,
+        "optimizer": "rmsprop",
+        "lr": 1e-5,
+        "decay": "constant",
+        "warmup_steps": 0,
+        "clip_norm": 200.0,
+        "validate_every": 20_000,
+    },
 }
 SPECTRA = {"small": Spectra(n_fft=384, hop=192, normalise=True, knee_hz=1200), "paper": Spectra()}
 PASSES = {"small": 2, "paper": 1}  # that `separate` averages; frames that lie far apart gain from a second
@@ -80,7 +80,7 @@ def prepare(args: argparse.Namespace, run: Run, spectra: Spectra) -> tuple[Mixtu
     """Cache the speech and the noise, and give the training and the validation batches."""
     corpus, valid_corpus = run.corpora()
     clips = load(corpus, args.rate, args.cache)
-    n_speakers = args.speakers or len(clips.utterances[0].sources) or 2
+    n_speakers = args.speakers or len(clips.first.sources) or 2
     if valid_corpus:
         train, valid = clips.trainable(), load(valid_corpus, args.rate, args.cache)
     else:
@@ -135,7 +135,7 @@ def validate(trainer: Trainer, separate: WindowSeparator, valid_set: Mixtures) -
             outputs = separate(mixture).outputs
             if trainer.is_writer and not rows:  # the first mixture is kept, to hear and to see
                 with trainer.samples() as folder:
-                    separate.picture(folder / "masks.png", mixture)
+                    separate.picture(folder / "masks.png", mixture, separate.spectra.rate)
                     audio.write(folder / "mixture.wav", mixture, separate.spectra.rate)
                     for number, output in enumerate(outputs, 1):
                         audio.write(folder / f"mixture_s{number}.wav", output, separate.spectra.rate)

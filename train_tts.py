@@ -272,7 +272,7 @@ def main(argv: list[str] | None = None) -> None:
             if trainer.validation_due:
                 trainer.checkpoint(validate(trainer, model, valid_set, settings))
 
-    example = valid.utterances[0]
+    example = valid.first
     voice = ["--speaker", example.speaker] if example.speaker else []
     trainer.say(run.how_to_use("synthesize", "--text", example.text, *voice, "--out-file", "said.wav"))
 

@@ -160,7 +160,7 @@ def main(argv: list[str] | None = None) -> None:
                 trainer.checkpoint(validate())
 
     voice = ["--speaker", speakers[0]] if len(speakers) > 1 else []
-    trainer.say(run.how_to_use("convert", valid.utterances[0].path, *voice, "--out", "converted"))
+    trainer.say(run.how_to_use("convert", valid.first.path, *voice, "--out", "converted"))
 
 
 if __name__ == "__main__":

@@ -112,7 +112,7 @@ def main(argv: list[str] | None = None) -> None:
             if trainer.validation_due:
                 trainer.checkpoint(validate(trainer, model, valid_set))
 
-    trainer.say(run.how_to_use("vocode", valid.utterances[0].path, "--out", "vocoded"))
+    trainer.say(run.how_to_use("vocode", valid.first.path, "--out", "vocoded"))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ Axes: K speakers, T frames, F bands, D embedding width.
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +14,7 @@ import torch.nn.functional as F
 from numpy.lib.stride_tricks import sliding_window_view
 
 from . import audio, checkpoint, pretrained
-from .data.corpus import Corpus, read_corpora
+from .data.corpus import read_corpora, read_corpus
 from .data.dcnet import Mixtures, Spectra, load, load_sounds
 from .errors import InputError
 from .features import power
@@ -91,14 +90,15 @@ class WindowSeparator:
         total /= passes
         return first
 
-    def picture(self, path: str | Path, wave: np.ndarray) -> None:
-        """Draw the spectrogram of (samples,), its masks, and the embeddings' principal components as colours."""
-        _, masks, energy, embeddings, _ = self(wave)
+    def picture(self, path: Path, wave: np.ndarray, rate: int) -> None:
+        """Draw a wave's first window: its spectrogram, masks, and the embeddings' principal components as colours."""
+        start = audio.resample(wave[: int(WINDOW_S * rate)], rate, self.spectra.rate)
+        _, masks, energy, embeddings, _ = self(audio.mono(start))
         shade = np.interp(np.log10(energy / energy.max()), (-6, 0), (0, 1))  # 60 dB from black to white
         components, _, _ = np.linalg.svd(embeddings - embeddings.mean(0), full_matrices=False)
         rgb = components.take([0, 1, 2], 1, mode="wrap").reshape(len(shade), -1, 3)  # (T, F, RGB)
         colours = 0.5 + rgb.repeat(self.spectra.band_widths, 1) / rgb.std() / 4
-        save_picture(Path(path), *map(torch.tensor, [shade, *(masks * shade), colours.clip(0, 1) * shade[..., None]]))
+        save_picture(path, *map(torch.tensor, [shade, *(masks * shade), colours.clip(0, 1) * shade[..., None]]))
 
 
 def matching_order(known: np.ndarray, outputs: np.ndarray) -> list[int]:
@@ -284,11 +284,6 @@ class Separator:
                 masks.append(window_masks)
             yield outputs
 
-    def picture(self, path: str | Path, wave: np.ndarray, rate: int) -> None:
-        """Draw the first window: spectrogram, masks, and the embeddings' principal components as colours."""
-        start = wave[: int(WINDOW_S * rate)]
-        self.window.picture(path, audio.mono(audio.resample(start, rate, self.rate)))
-
 
 def evaluate(
     separator: Separator,
@@ -306,20 +301,21 @@ def evaluate(
     put in simulated rooms. The targets keep the room and not the noise. All is at the model's rate.
     """
     spectra = separator.window.spectra
-    clips = load(_test_part(data), spectra.rate, cache)
+    clips = load(read_corpus(data).test_part(), spectra.rate, cache)
+    folders = [noise] if isinstance(noise, str | Path) else noise
     test_set = Mixtures(
         clips,
         spectra,
         n_speakers=separator.speakers,
         batch_size=1,
-        seconds=1e9 if clips.utterances[0].sources else 4,  # a ready mixture is scored whole
+        seconds=1e9 if clips.first.sources else 4,  # a ready mixture is scored whole
         n_batches=count,
         reverb=reverb,
-        noise=load_sounds(_test_part(noise), spectra.rate, cache) if noise else None,
+        noise=load_sounds(read_corpora(folders).test_part(), spectra.rate, cache) if noise else None,
         snr_range_db=(snr_db, snr_db),
     )
     scores = []
-    for index in range(len(test_set)):
+    for index in range(test_set.n_batches):
         (waves,) = test_set.waves(index, np.random.default_rng(index))
         mixture, *sources = waves.numpy()
 
@@ -331,8 +327,3 @@ def evaluate(
         scores.append([si_sdr_improvement(outputs, np.stack(sources), mixture) for outputs in (ours, ideal)])
     ours_db, ideal_db = np.mean(scores, 0).tolist()
     return {"si_sdri": ours_db, "ideal_binary_mask_si_sdri": ideal_db, "mixtures": len(scores)}
-
-
-def _test_part(paths: Sequence[str | Path] | str | Path) -> Corpus:
-    corpus = read_corpora([paths] if isinstance(paths, str | Path) else paths)
-    return replace(corpus, utterances=corpus.test_part())

@@ -4,7 +4,6 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -227,7 +226,7 @@ def evaluate(synthesizer: Synthesizer, data: str | Path, cache: str | Path | Non
     """Speak the corpus's transcripts, and compare with its recordings under dynamic time warping."""
     settings = synthesizer.settings
     corpus = read_corpus(data)
-    clips = tts.load(replace(corpus, utterances=corpus.test_part()), settings, synthesizer.tokenizer, cache)
+    clips = tts.load(corpus.test_part(), settings, synthesizer.tokenizer, cache)
     clips = clips.where(lambda u: synthesizer.can_say(u.text))
     to_natural_log = math.log(settings.log_base)
     scores = defaultdict(list)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from minispeech.data.cache import cached
-from minispeech.data.clips import hold_out, speaker_id, split_within_voices
+from minispeech.data.clips import digest, hold_out, speaker_id, split_within_voices
 from minispeech.data.corpus import Corpus, Utterance
 from minispeech.errors import InputError
 
@@ -67,6 +67,14 @@ def test_spans_that_overlap_a_held_out_one_are_not_trained_on(make, tmp_path):
     clips = make(*({"path": tmp_path / "0.wav", "start_s": start, "end_s": start + 2} for start in range(30)))
     train, valid = hold_out(clips, 0.1)
     assert len(train) >= 21 and not set(seconds(train)) & set(seconds(valid))
+
+
+def test_a_held_out_span_without_an_end_is_not_trained_on_either(make, tmp_path):
+    shared = {"path": tmp_path / "0.wav"}
+    clips = make({**shared, "start_s": 1}, {**shared, "end_s": 1}, {**shared, "end_s": 2})
+    order = sorted("abc", key=digest)  # the first is held out
+    train, valid = hold_out(clips, 0.1, lambda u: order[int(u.name)])
+    assert (names(train), names(valid)) == (["1"], ["0"])
 
 
 def test_validation_keeps_to_the_voices_in_training(make):

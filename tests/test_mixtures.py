@@ -20,7 +20,7 @@ def clips(corpus):
 
 
 def items(clips, n_speakers=2, **options):
-    return Mixtures(clips, SMALL, n_speakers, 12, 1.0, **options).waves(0, np.random.default_rng(0))
+    return list(Mixtures(clips, SMALL, n_speakers, 12, 1.0, **options).waves(0, np.random.default_rng(0)))
 
 
 @pytest.mark.parametrize("rate", [8000, 16000, 22050, 44100, 48000])

@@ -11,6 +11,7 @@ import numpy as np
 
 from .. import audio, flags
 from ..data.corpus import Utterance, read_corpus
+from ..data.corpus.utterances import identity
 from ..errors import InputError, describe, left_out, warn
 from ..trainer import pick_device
 
@@ -36,7 +37,7 @@ VOCODER: Option = dict(
 
 def check_outputs(args: argparse.Namespace, paths: Iterable[Path], inputs: Iterable[Path | None] = ()) -> None:
     """Call before any work. A file is replaced only under --overwrite, and an input or a checkpoint never."""
-    protected = {_identity(path) for path in (getattr(args, "checkpoint", None), *inputs) if path and path.exists()}
+    protected = {identity(path) for path in (getattr(args, "checkpoint", None), *inputs) if path}
     for path in paths:
         try:
             path.stat()  # which also refuses a path through a file
@@ -44,16 +45,10 @@ def check_outputs(args: argparse.Namespace, paths: Iterable[Path], inputs: Itera
             continue
         if not path.is_file():
             raise InputError(f"{path}: is a folder, a device or a pipe; choose another name")
-        if _identity(path) in protected or path.resolve().suffix.lower() in CHECKPOINT_ENDINGS:
+        if identity(path) in protected or path.resolve().suffix.lower() in CHECKPOINT_ENDINGS:
             raise InputError(f"{path}: is an input or a checkpoint, and would be replaced; choose another place")
         if not args.overwrite:
             raise InputError(f"{path} exists; add --overwrite to replace it")
-
-
-def _identity(path: Path) -> tuple[int, int]:
-    """The same for every name that a file has: through links, or in another case."""
-    status = path.stat()
-    return status.st_dev, status.st_ino
 
 
 def for_each(

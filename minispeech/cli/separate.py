@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
             raise InputError(f"{stale}: would pass for one of the new outputs; remove it, or give another --out")
         if args.picture:
             waves, rate = common.stream(utterance)
-            separator.picture(paths.pop(), next(waves), rate)
+            separator.window.picture(paths.pop(), next(waves), rate)
         masks: list[np.ndarray] | None = [] if args.masks else None
         waves, rate = common.stream(utterance)
         audio.write_channels(paths[: separator.speakers], separator.stream(waves, rate, masks), rate)

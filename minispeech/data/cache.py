@@ -32,7 +32,7 @@ OUR_NAMES = r"features-[0-9a-f]{24}|[0-9a-f]{24}\.(f16|json|lock|txt|\w+\.partia
 OWNER_ONLY = 0o700
 
 Compute = Callable[[Utterance], np.ndarray]
-Entry = tuple[int, int, int] | str  # the first byte, rows and width of an utterance's array, or why it has none
+Entry = tuple[int, ...] | str  # the first byte, rows and width of an utterance's array, or why it has none
 
 
 def default_folder() -> Path:
@@ -45,7 +45,7 @@ def read_sound(utterance: Utterance, rate: int, min_seconds: float = 0.1) -> np.
     """An utterance's mono wave, or an InputError that says why it is no use for training."""
     wave, _ = audio.read(utterance.path, rate, start_s=utterance.start_s, end_s=utterance.end_s, must_fit=True)
     seconds = len(wave) / rate
-    if not seconds or seconds < min_seconds:
+    if seconds < min_seconds:
         raise InputError(f"{utterance.path}: too short ({seconds:.2f} s; {min_seconds:g} s is needed)")
     if np.ptp(wave) < SILENT_RANGE:
         raise InputError(f"{utterance.path}: silent")
@@ -55,9 +55,9 @@ def read_sound(utterance: Utterance, rate: int, min_seconds: float = 0.1) -> np.
 def read_dump(path: Path, n_mels: int, mel_axis: int) -> np.ndarray:
     """(frames, mels) from an upstream project's .npy file."""
     with contextlib.suppress(ValueError, EOFError):
-        mel = np.load(path).astype(np.float32)
-        if mel.ndim == 2 and mel.shape[mel_axis] == n_mels and np.isfinite(mel).all():
-            return np.moveaxis(mel, mel_axis, 1)
+        mel = np.moveaxis(np.load(path), mel_axis, 1).astype(np.float32)
+        if mel.shape[1:] == (n_mels,) and np.isfinite(mel).all():
+            return mel
     raise InputError(f"{path}: not an array of finite values with {n_mels} mels on axis {mel_axis}; dump it again")
 
 
@@ -103,8 +103,7 @@ def _build(path: Path, utterances: Sequence[Utterance], compute: Compute) -> lis
                 if isinstance(result, str):
                     entries.append(result)
                 else:
-                    rows, width = result.shape
-                    entries.append((file.tell(), rows, width))
+                    entries.append((file.tell(), *result.shape))
                     file.write(result.numpy().data)
         file.write(f"\n{json.dumps(entries)}".encode())
     return entries
@@ -113,7 +112,7 @@ def _build(path: Path, utterances: Sequence[Utterance], compute: Compute) -> lis
 def _make_private(cache: Path) -> None:
     """The cache holds the user's speech. Its folder is closed too, unless it also holds things that are not ours."""
     ours = [path for path in cache.iterdir() if re.fullmatch(OUR_NAMES, path.name)]
-    if all(path in ours or path.name in ("demo", "outputs") for path in cache.iterdir()):
+    if {*cache.iterdir()} <= {*ours, cache / "demo", cache / "outputs"}:
         ours.append(cache)
     for path in (*ours, *cache.glob("features-*/rows.*")):
         with contextlib.suppress(OSError):  # read-only, or someone else's
@@ -147,7 +146,7 @@ def cached(
             skipped.append(entry)
         else:
             usable.append(utterance)
-            places.append(Place(path, *entry, rows_per_second))
+            places.append(Place._make([path, *entry, rows_per_second]))
     clips = Clips(usable, places)
     if is_first_rank():
         speakers = len({u.speaker for u in usable if u.speaker})

@@ -3,8 +3,7 @@
 import functools
 import hashlib
 import sys
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,41 +43,48 @@ class Clips:
     def __len__(self) -> int:
         return len(self.utterances)
 
-    def __getitem__(self, index: int) -> np.ndarray:
+    def __getitem__(self, index: int | np.integer) -> np.ndarray:
         place = self._places[index]
         return np.ndarray((place.rows, place.width), np.float16, _mapped(place.file), place.offset)
 
     def __add__(self, other: "Clips") -> "Clips":
         return Clips(self.utterances + other.utterances, self._places + other._places)
 
-    def select(self, indices: Iterable[int]) -> "Clips":
+    @property
+    def first(self) -> Utterance:
+        """It stands for all, in a message or where all are of one kind."""
+        return self.utterances[0]
+
+    def select(self, indices: Collection[int]) -> "Clips":
         """The clips at these indices, in this order."""
-        chosen = list(indices)
-        return Clips([self.utterances[i] for i in chosen], [self._places[i] for i in chosen])
+        return Clips([self.utterances[i] for i in indices], [self._places[i] for i in indices])
 
     def where(self, wanted: Callable[[Utterance], bool]) -> "Clips":
         """The clips whose utterance is wanted."""
-        return self.select(i for i, utterance in enumerate(self.utterances) if wanted(utterance))
+        return self.select([i for i, utterance in enumerate(self.utterances) if wanted(utterance)])
 
     def trainable(self) -> "Clips":
         """All but the test split, unless the user has pointed at nothing else."""
         kept = self.where(lambda u: u.split != "test")
         if self and not kept:
-            warn(f"{self.utterances[0].path.parent}: training on a test split, since nothing else was given")
+            warn(f"{self.first.path.parent}: training on a test split, since nothing else was given")
         return kept or self
 
-    def cut(self, index: int, first: int, rows: int) -> "Clips":
-        """One clip: `rows` rows of clip `index`, from row `first` on."""
+    def cut(self, index: int | np.integer, share: float) -> tuple["Clips", "Clips"]:
+        """One clip as two: its start, and the `share` at its end."""
         place = self._places[index]
-        offset = place.offset + self[index][:first].nbytes
-        return Clips([self.utterances[index]], [place._replace(offset=offset, rows=rows)])
+        n_end = int(share * place.rows)
+        start = place._replace(rows=place.rows - n_end)
+        end = place._replace(offset=place.offset + self[index][: start.rows].nbytes, rows=n_end)
+        utterance = self.utterances[index]
+        return Clips([utterance], [start]), Clips([utterance], [end])
 
     def groups(self, key: Callable[[Utterance], str]) -> dict[str, list[int]]:
         """The indices of the clips for each value of `key`, such as each speaker."""
-        groups = defaultdict(list)
+        groups: dict[str, list[int]] = {}
         for index, utterance in enumerate(self.utterances):
-            groups[key(utterance)].append(index)
-        return dict(groups)
+            groups.setdefault(key(utterance), []).append(index)
+        return groups
 
     def fingerprint(self) -> str:
         """Changes with the names, labels or lengths, but not when the corpus moves."""
@@ -132,23 +138,22 @@ def hold_out(
     if max(valid.seconds) > LONG_S and sum(valid.seconds) > 2 * share * sum(clips.seconds):
         return _hold_out_ends(clips, share)
 
-    spans = (u for u in valid.utterances if u.end_s)  # which may overlap their neighbours
+    spans = (u for u in valid.utterances if u.start_s or u.end_s)  # which may overlap their neighbours
     apart = set(apart_from(spans, clips.utterances))
     train = clips.where(lambda u: key(u) not in held and u in apart)
     if not train:
         remedy = f"add more, or give one of over {LONG_S} s"
-        raise InputError(f"{valid.utterances[0].path.parent}: too few usable recordings to hold some out; {remedy}")
+        raise InputError(f"{valid.first.path.parent}: too few usable recordings to hold some out; {remedy}")
     return train, valid
 
 
 def _hold_out_ends(clips: Clips, share: float) -> tuple[Clips, Clips]:
     train = clips.select(np.flatnonzero(clips.seconds <= LONG_S))
     valid = Clips([], [])
-    for index in np.flatnonzero(clips.seconds > LONG_S).tolist():
-        rows = len(clips[index])
-        held = int(rows * max(share, LEAST_HELD_OUT_S / clips.seconds[index]))
-        train += clips.cut(index, 0, rows - held)
-        valid += clips.cut(index, rows - held, held)
+    for index in np.flatnonzero(clips.seconds > LONG_S):
+        start, end = clips.cut(index, max(share, LEAST_HELD_OUT_S / clips.seconds[index]))
+        train += start
+        valid += end
     return train, valid
 
 
@@ -167,7 +172,7 @@ def split_within_voices(
     usable = _in_voices_of(train, valid)
     if not usable:
         remedy = "give several recordings of each speaker, and in --valid only the same speakers"
-        raise InputError(f"{valid.utterances[0].path}: no validation speaker is in training; {remedy}")
+        raise InputError(f"{valid.first.path}: no validation speaker is in training; {remedy}")
     return train, usable
 
 

@@ -143,7 +143,7 @@ def speakers(clips: Clips, at_least: int) -> list[list[int]]:
     groups = list(clips.groups(lambda u: u.speaker).values())
     if len(groups) < at_least:
         raise InputError(
-            f"{clips.utterances[0].path.parent}: mixtures need {at_least} speakers, but there are {len(groups)}; "
+            f"{clips.first.path.parent}: mixtures need {at_least} speakers, but there are {len(groups)}; "
             "give a folder for each speaker, or a list with a speaker column"
         )
     return groups
@@ -151,10 +151,10 @@ def speakers(clips: Clips, at_least: int) -> list[list[int]]:
 
 def split(clips: Clips, n_speakers: int) -> tuple[Clips, Clips]:
     """(training, validation). Validation has speakers of its own, unless there are too few to spare any."""
-    if clips.utterances[0].sources:
+    if clips.first.sources:
         return hold_out(clips, VALID_SHARE, at_most=500)
     groups = speakers(clips, n_speakers)
-    valid = clips.select(index for indices in groups for index in indices[1::25])  # 4% of each speaker's recordings
+    valid = clips.select([index for indices in groups for index in indices[1::25]])  # 4% of each speaker's recordings
     has_splits = any(u.split for u in clips.utterances)
     is_fit = len(valid.groups(lambda u: u.speaker)) >= n_speakers and min(valid.seconds) <= LONG_S
     if has_splits or len(groups) >= MANY_SPEAKERS or not is_fit:
@@ -166,11 +166,7 @@ def split(clips: Clips, n_speakers: int) -> tuple[Clips, Clips]:
 def split_noise(noise: Clips, share: float = 0.1) -> tuple[Clips, Clips]:
     """(training, validation): other recordings, or the start and the end of the only one."""
     noise = noise.trainable()
-    if len(noise) > 1:
-        return hold_out(noise, share)
-    (length,) = noise.lengths
-    held = int(share * length)
-    return noise.cut(0, 0, length - held), noise.cut(0, length - held, held)
+    return hold_out(noise, share) if len(noise) > 1 else noise.cut(0, share)
 
 
 class MixtureBatch(NamedTuple):
@@ -219,8 +215,7 @@ class Mixtures:
         self.noise = noise
         self.snr_range_db = snr_range_db
 
-        first = clips.utterances[0]
-        self.n_ready = len(first.sources)
+        self.n_ready = len(clips.first.sources)
         if not self.n_ready:
             self.speakers = speakers(clips, n_speakers)
             n_crops = clips.lengths.sum() / HEADROOM / self.samples
@@ -228,28 +223,26 @@ class Mixtures:
         elif self.n_ready == n_speakers:
             self.n_batches = math.ceil(len(clips) / batch_size)
         else:
-            raise InputError(f"{first.path}: a mixture of {self.n_ready} speakers, but the model is for {n_speakers}")
+            raise InputError(
+                f"{clips.first.path}: a mixture of {self.n_ready} speakers, but the model is for {n_speakers}"
+            )
 
     def __len__(self) -> int:
         return self.n_batches
 
     def batch(self, index: int, epoch: int, progress: float, rng: np.random.Generator) -> MixtureBatch:
         """Batch `index` of the epoch, which depends on these arguments alone."""
-        waves = self.waves(index, rng, epoch)
-        features = []
-        pooled = []
-        for item in waves:
-            spectra = self.spectra.stft(item)  # (1 + K, T, bins)
-            features.append(self.spectra.features(spectra[0]))
-            pooled.append(self.spectra.pool(spectra).transpose(0, 1))
+        waves = [*self.waves(index, rng, epoch)]
+        spectra = [*map(self.spectra.stft, waves)]  # each (1 + K, T, bins)
+        features = [self.spectra.features(item[0]) for item in spectra]
+        pooled = [self.spectra.pool(item).transpose(0, 1) for item in spectra]
         padded = pad_sequence(pooled).permute(1, 2, 0, 3).contiguous()  # (B, 1 + K, T, F)
         counts = [*map(len, features)]
         lengths = torch.tensor(counts) if np.ptp(counts) else None
         return MixtureBatch(pad_sequence(features, batch_first=True), padded[:, 0], padded[:, 1:], lengths, waves)
 
-    def waves(self, index: int, rng: np.random.Generator, epoch: int = 0) -> list[Tensor]:
+    def waves(self, index: int, rng: np.random.Generator, epoch: int = 0) -> Iterator[Tensor]:
         """For each item (1 + K, samples): the mixture, then its sources."""
-        items = []
         for sources, noise in self._ready(index, epoch, rng) if self.n_ready else self._fresh(rng):
             if self.turns and rng.random() < self.turns:
                 sources = sources * on_device(turn_gates(self.n_speakers, sources.shape[1], rng), self.device)
@@ -258,8 +251,7 @@ class Mixtures:
             speech = sources.sum(0)
             if self.noise:
                 noise = noise + self._noise_under(speech, self.noise, rng)
-            items.append(torch.vstack([speech + noise, sources]))
-        return items
+            yield torch.vstack([speech + noise, sources])
 
     def survey(self, n_mixtures: int = 128) -> tuple[Tensor, Tensor, bool]:
         """Each band's mean and deviation, and whether the mixtures hold noise: added, or their own as in WHAM!."""
@@ -303,7 +295,7 @@ class Mixtures:
         """Sources (K, samples), each at its own place in one room, and at the level that it had."""
         n_sources, n_samples = dry.shape
         places_m = rng.uniform(*PLACES_M, (n_sources, 2))
-        responses = augment.random_room(list(places_m), rng.uniform(*RT60_S), self.spectra.rate, rng)
+        responses = augment.random_room([*places_m], rng.uniform(*RT60_S), self.spectra.rate, rng)
         n_fft = 2 ** (n_samples + self.spectra.rate).bit_length()  # a second more, so that no echo wraps round
         room = augment.room_spectra(responses, n_fft, self.device)[:, 0]
         wet = torch.fft.irfft(torch.fft.rfft(dry, n_fft) * room)[:, :n_samples]

@@ -184,7 +184,15 @@ def soft_assign(embeddings: Tensor, centres: Tensor, sharpness: float) -> Tensor
 # Variants: other layers.
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "small": dict(hidden=64, layers=1, embedding_dim=6, dropout=0.0, activation="none", residual=True, pitches=64),
+    "small": {
+        "hidden": 64,
+        "layers": 1,
+        "embedding_dim": 6,
+        "dropout": 0.0,
+        "activation": "none",
+        "residual": True,
+        "pitches": 64,
+    },
     "paper": {},
 }
 
@@ -355,9 +363,9 @@ def convolve(convs: Iterable[nn.Module], grid: Tensor, lengths: Tensor | None) -
 def interpolation(hz: Tensor, wanted_hz: Tensor) -> Tensor:
     """The matrix (F, wanted) that reads a spectrum between its bins, along straight lines."""
     passed = (wanted_hz.view(-1, 1) - hz[:-1]) / hz.diff()  # (wanted, F - 1): how much of each gap lies below
-    positions = passed.clamp(0, 1).sum(1)  # in bins
-    distance = positions - torch.arange(len(hz))[:, None]
-    return torch.relu(1 - distance.abs())
+    passed = F.pad(passed.clamp(0, 1), (1, 0), value=1)  # all that comes before the first bin lies below
+    passed = F.pad(passed, (0, 1))  # and none of what comes after the last
+    return -passed.diff().T
 
 
 def combs(hz: Tensor, f0_hz: Tensor, height: float = 0.3, fading_harmonics: float = 12) -> Tensor:

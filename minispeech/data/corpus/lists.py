@@ -7,10 +7,11 @@ import math
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...errors import InputError, read_lines
 from .files import find_audio, folders_around, name_in
@@ -35,17 +36,32 @@ NOT_WORDS = r"(?i).*\.(txt|lab|textgrid|json|npy|pt|wav|flac|mp3|ogg)|\d+\.\d+|\
 SWALLOWED_ROW = r"\n.*(\S[,;]\S|\.(wav|flac|mp3|ogg|opus)\b)"  # in a quoted cell
 TOP_LINES = 50  # a header must be among these
 
-Row = dict[str, Any]  # cells by the names in HEADERS, and "where": the file and line
+
+@dataclass
+class Row:
+    """What a list says about one utterance: a cell for each column of HEADERS, and then what reading it has found."""
+
+    where: str  # the file and line, for messages
+    path: str = ""
+    text: str = ""
+    speaker: str = ""
+    label: str = ""
+    start: str = ""
+    end: str = "-1"  # as Kaldi writes that there is none
+    duration: str = "inf"
+    split: str = ""
+    name: str = ""  # of the utterance, if not the audio's
+    audio: Path | None = None
+    sources: tuple[Any, ...] = ()
+    dump: str = ""  # VQ-CPC's mels, without their ending
+    unused: Collection[str] = ()  # the headers of its other cells
+    unclear: bool = False  # it has cells that only a header could explain
 
 
-class Line(NamedTuple):
-    where: str  # the file and the line's number, for messages
-    text: str
-
-
-def _filled_lines(path: Path) -> list[Line]:
+def _filled_lines(path: Path) -> list[tuple[str, str]]:
+    """Where each line is, and its text."""
     lines = enumerate(read_lines(path), 1)
-    return [Line(f"{path}:{number}", text.strip(" \ufeff")) for number, text in lines if text.strip(" \t,;|")]
+    return [(f"{path}:{number}", text.strip(" \ufeff")) for number, text in lines if text.strip(" \t,;|")]
 
 
 # From rows to utterances
@@ -54,55 +70,49 @@ def _filled_lines(path: Path) -> list[Line]:
 def _span(row: Row) -> tuple[float, float | None]:
     """(start, end) in seconds. An end of None is the recording's."""
 
-    def seconds(column: str, default: str) -> float:
-        return float(row.get(column, default).replace(",", "."))
+    def seconds(cell: str) -> float:
+        return float(cell.replace(",", "."))
 
     with contextlib.suppress(ValueError):
-        start_s = seconds("start", "0")
-        end_s = seconds("end", "inf")
-        if "start" in row and "end" not in row:  # a duration alone is only the file's length
-            end_s = start_s + seconds("duration", "inf")
-        if end_s == -1:  # as Kaldi writes it
-            end_s = math.inf
+        start_s = seconds(row.start or "0")
+        end_s = seconds(row.end)
+        if end_s == -1:  # a duration without a start is only the file's length
+            end_s = start_s + seconds(row.duration) if row.start else math.inf
         if 0 <= start_s < end_s:
             return start_s, None if end_s == math.inf else end_s
-    raise InputError(f"{row['where']}: its times are not a span; give them in seconds, the start before the end")
+    raise InputError(f"{row.where}: its times are not a span; give them in seconds, the start before the end")
 
 
-def _split(row: Row) -> str:
-    value = row.get("split", "")
-    split = split_of(value, ALL_SPLIT_WORDS)
-    if value and not split:
-        raise InputError(f"{row['where']}: unknown split {value!r}; write train, dev or test, or rename the column")
-    return split
-
-
-def _utterances(
-    rows: list[Row], paths: list[Path | None], root: Path, corpus: Corpus, split: str = ""
-) -> Iterator[Utterance]:
+def _utterances(rows: list[Row], root: Path, corpus: Corpus, split: str = "") -> Iterator[Utterance]:
     """Each row whose audio was found, named by its path from `root` unless it has a name."""
-    n_rows = Counter(paths)
-    seen: dict[object, dict[str, str]] = {}
-    for row, path in zip(rows, paths, strict=True):
-        where = row["where"]
-        if not path:
-            corpus.skipped.append(f"{where}: no audio named {row.get('path', '')!r}; check the name")
+    n_rows = Counter(row.audio for row in rows)
+    seen: dict[object, object] = {}
+    for row in rows:
+        if not row.audio:
+            corpus.skipped.append(f"{row.where}: no audio named {row.path!r}; check the name")
             continue
         start_s, end_s = _span(row)
-        said: Row = {column: tidy(row.get(column, "")) for column in ("speaker", "text", "label")}
-        if seen.setdefault((path, start_s, end_s), said) != said:
-            raise InputError(f"{where}: {path.name} is also listed above with other values; keep one")
-        name = name_in(root, path)
-        if "start" in row and n_rows[path] > 1:
+        said = speaker, text, label = [*map(tidy, (row.speaker, row.text, row.label))]
+        if seen.setdefault((row.audio, start_s, end_s), said) != said:
+            raise InputError(f"{row.where}: {row.audio.name} is also listed above with other values; keep one")
+        own_split = split_of(row.split, ALL_SPLIT_WORDS)
+        if row.split and not own_split:
+            raise InputError(
+                f"{row.where}: unknown split {row.split!r}; write train, dev or test, or rename the column"
+            )
+        name = name_in(root, row.audio)
+        if row.start and n_rows[row.audio] > 1:
             name += f"-{start_s:.2f}"
         yield Utterance(
-            row.get("name", name),
-            path,
-            **said,
-            split=_split(row) or split,
+            row.name or name,
+            row.audio,
+            speaker,
+            text,
+            label,
+            split=own_split or split,
             start_s=start_s,
             end_s=end_s,
-            sources=row.get("sources", ()),
+            sources=row.sources,
             listed=True,
         )
 
@@ -123,14 +133,14 @@ def _plain(header: str) -> str:
 def _row(where: str, record: dict[str, Any]) -> Row:
     """A record's cells under our names for the columns."""
     cells = {_plain(header): str(value) for header, value in record.items() if value not in ("", None)}
-    row = {column: cells[header] for header, column in COLUMN_OF.items() if header in cells}
-    return {**row, "where": where, "unused": cells.keys() - COLUMN_OF}
+    known: dict[str, Any] = {column: cells[header] for header, column in COLUMN_OF.items() if header in cells}
+    return Row(where, **known, unused=cells.keys() - COLUMN_OF)
 
 
-def _json_rows(path: Path, lines: list[Line]) -> Iterator[Row]:
-    """One record a line, or one list of records."""
-    if not re.fullmatch(r"{.*}\s*", lines[0].text):
-        lines = [Line(str(path), "\n".join(read_lines(path)))]
+def _json_rows(path: Path, lines: list[tuple[str, str]]) -> Iterator[Row]:
+    """One record a line, or else one list of records."""
+    if not re.fullmatch(r"{.*}\s*", lines[0][1]):
+        lines = [(str(path), "\n".join(read_lines(path)))]
     for where, text in lines:
         try:
             # pandas writes NaN for no value, and 3.0 for speaker 3.
@@ -139,16 +149,23 @@ def _json_rows(path: Path, lines: list[Line]) -> Iterator[Row]:
             raise InputError(f"{where}: not valid JSON ({error}); write one object a line") from None
         for record in value if isinstance(value, list) else [value]:
             match record:
-                case [name, start, duration, str(out_path)]:  # VQ-CPC's
+                case [str(name), start, duration, str(out_path)]:  # VQ-CPC's
                     dump = Path(out_path)
-                    row = _row(where, {"path": name, "start": start, "duration": duration, "speaker": dump.parent.name})
-                    yield {**row, "name": dump.name, "dump": dump}
+                    yield Row(
+                        where,
+                        name,
+                        speaker=dump.parent.name,
+                        start=f"{start}",
+                        duration=f"{duration}",
+                        name=dump.name,
+                        dump=out_path,
+                    )
                 case {"text": list() | dict()}:
                     raise InputError(f"{where}: its text holds several values; give one string")
                 case dict():
                     yield _row(where, record)
                 case _:
-                    yield {"where": where}
+                    yield Row(where)
 
 
 def _literal(cell: str, line: str) -> str:
@@ -159,10 +176,10 @@ def _literal(cell: str, line: str) -> str:
     return cell
 
 
-def _cells(lines: list[Line], separator: str) -> Iterator[tuple[str, list[str]]]:
+def _cells(lines: list[tuple[str, str]], separator: str) -> Iterator[tuple[str, list[str]]]:
     """Where each row starts, and its cells less the empty ones at its end."""
     remaining = iter(lines)
-    further = (f"\n{line.text}" for line in remaining)  # taken only while a quote is open
+    further = (f"\n{text}" for _, text in remaining)  # taken only while a quote is open
     for where, text in remaining:
         if separator in "|\t":
             if text.endswith((",,", ";;")):
@@ -182,10 +199,11 @@ def _cells(lines: list[Line], separator: str) -> Iterator[tuple[str, list[str]]]
         yield where, cells
 
 
-def _rows_under_header(lines: list[Line], separator: str) -> Iterator[Row]:
+def _rows_under_header(lines: list[tuple[str, str]], separator: str) -> Iterator[Row]:
     (where, header), *body = _cells(lines, separator)
-    for name, count in Counter(map(_plain, header)).items():
-        if count > 1 and name in COLUMN_OF:
+    names = [*map(_plain, header)]
+    for name in COLUMN_OF:
+        if names.count(name) > 1:
             raise InputError(f"{where}: two columns are called {name}; rename or remove one")
     for where, cells in body:
         if len(cells) > len(header):
@@ -194,9 +212,9 @@ def _rows_under_header(lines: list[Line], separator: str) -> Iterator[Row]:
             yield _row(where, dict(zip(header, cells, strict=False)))
 
 
-def _rows_without_header(lines: list[Line]) -> Iterator[Row]:
+def _rows_without_header(lines: list[tuple[str, str]]) -> Iterator[Row]:
     """LJSpeech's `id|text` or `id|text|normalised text`, or paths alone. A row with other cells is "unclear"."""
-    votes = [_separator(line.text) for line in lines]
+    votes = [_separator(text) for _, text in lines]
     separator = max("|\t;,", key=votes.count)
     rows = list(_cells(lines, separator))
 
@@ -205,7 +223,7 @@ def _rows_without_header(lines: list[Line]) -> Iterator[Row]:
     needed = len(rows) if separator in ",;" else len(wide) / 2  # a comma may be the transcript's own
     for where, (name, *texts) in rows:
         unclear = len(texts) > (2 if n_alike >= needed else 1)
-        yield {"where": where, "path": name, "text": texts.pop() if texts else "", "unclear": unclear}
+        yield Row(where, name, texts.pop() if texts else "", unclear=unclear)
 
 
 def _share_a_word(text: str, normalised: str) -> bool:
@@ -215,7 +233,7 @@ def _share_a_word(text: str, normalised: str) -> bool:
 
 def _rows(path: Path, corpus: Corpus) -> Iterator[Row]:
     lines = _filled_lines(path)
-    if lines and ("json" in path.suffix.lower() or lines[0].text.startswith('{"')):
+    if lines and ("json" in path.suffix.lower() or lines[0][1].startswith('{"')):
         return _json_rows(path, lines)
     for index, (where, line) in enumerate(lines[:TOP_LINES]):
         separator = _separator(line)
@@ -229,45 +247,43 @@ def _rows(path: Path, corpus: Corpus) -> Iterator[Row]:
 
 def _mel_dump(row: Row, table: Path) -> Path | None:
     """VQ-CPC's mels, for when the audio is gone. Their path starts at the folder of the datasets, or further up."""
-    dumps = (folder / f"{row['dump']}.mel.npy" for folder in table.absolute().parents if "dump" in row)
+    dumps = (folder / f"{row.dump}.mel.npy" for folder in table.absolute().parents if row.dump)
     return next(filter(os.path.isfile, dumps), None)
 
 
 def _check_columns(rows: list[Row], path: Path, corpus: Corpus) -> None:
     """Refuse what would be misread, and name what is not used."""
     for row in rows:
-        if row.get("unclear"):
-            raise InputError(f"{row['where']}: no header says what its cells are; add one such as path|speaker|text")
-    unused = ", ".join(sorted({header for row in rows for header in row.get("unused", ())}))
-    match = re.search(SPAN_IN_OTHER_UNITS, unused)
-    if match and "start" not in rows[0]:
-        raise InputError(f"{path}: column {match[0]} is not in seconds; give spans as start and end, in seconds")
-    if unused:
+        if row.unclear:
+            raise InputError(f"{row.where}: no header says what its cells are; add one such as path|speaker|text")
+    if unused := ", ".join(sorted({header for row in rows for header in row.unused})):
+        match = re.search(SPAN_IN_OTHER_UNITS, unused)
+        if match and not rows[0].start:
+            raise InputError(f"{path}: column {match[0]} is not in seconds; give spans as start and end, in seconds")
         corpus.notes.append(f"{path}: columns that are not used: {unused}")
-    odd = [row for row in rows if re.fullmatch(NOT_WORDS, row.get("text", ""))]
+    odd = [row for row in rows if re.fullmatch(NOT_WORDS, row.text)]
     if len(odd) > len(rows) / 2:
         corpus.notes.append(f"{path}: its texts are file names or lengths, and are not used; list the words themselves")
         for row in odd:
-            del row["text"]
+            row.text = ""
 
 
 def read_table(path: Path, origins: list[Path], corpus: Corpus, split: str = "") -> list[Utterance]:
     """What a table lists, or nothing if it names no audio that exists. `split` is for rows that give none."""
-    rows = list(_rows(path, corpus))
-    paths = find_audio([row.get("path", "") for row in rows], path, origins, corpus)
-    paths = [found or _mel_dump(row, path) for row, found in zip(rows, paths, strict=True)]
-    if not any(paths):
+    rows = [*_rows(path, corpus)]
+    for row, found in zip(rows, find_audio((row.path for row in rows), path, origins, corpus), strict=True):
+        row.audio = found or _mel_dump(row, path)
+    folders = {os.path.abspath(row.audio.parent) for row in rows if row.audio}
+    if not folders:
         return []
     _check_columns(rows, path, corpus)
     corpus.layouts.add(path.name)
 
-    root = corpus.root
-    common = Path(os.path.commonpath([os.path.abspath(found.parent) for found in paths if found]))
+    common = Path(os.path.commonpath([*folders]))
     if not common.is_relative_to(os.path.abspath(path.parent)):  # as when test/list.csv names files of ../wavs
-        split = split or split_of(os.path.relpath(path.parent, root))
-    if not common.is_relative_to(os.path.abspath(root)):
-        root = common
-    return list(_utterances(rows, paths, root, corpus, split))
+        split = split or split_of(os.path.relpath(path.parent, corpus.root))
+    root = corpus.root if common.is_relative_to(os.path.abspath(corpus.root)) else common
+    return [*_utterances(rows, root, corpus, split)]
 
 
 # Kaldi
@@ -297,18 +313,19 @@ def read_kaldi(scp: Path, corpus: Corpus) -> Iterator[Utterance]:
     source_lists = [_recordings(path, corpus) for path in sorted(folder.glob("spk[0-9].scp"))]
     texts, speakers, segments = (read_pairs(folder / name) for name in ("text", "utt2spk", "segments"))
 
-    rows, paths = [], []
+    rows = []
     for key in segments or recordings:
         file_name = re.sub(r"[/\\:]|^\.+", "_", key)  # commands name their outputs after it
-        row: Row = {"where": f"{scp} ({key})", "path": key, "name": name_in(corpus.root, folder / f"{file_name}.wav")}
+        name = name_in(corpus.root, folder / f"{file_name}.wav")
+        row = Row(f"{scp} ({key})", key, texts.get(key, ""), speakers.get(key, ""), name=name)
         recording = key
         if segments:
             try:
-                recording, row["start"], row["end"] = nfc(segments[key]).split()
+                recording, row.start, row.end = nfc(segments[key]).split()
             except ValueError:
                 raise InputError(f"{folder}/segments: after {key}, give only a recording, a start and an end") from None
-        sources = tuple(source.get(recording) for source in source_lists)
-        rows.append({**row, "text": texts.get(key, ""), "speaker": speakers.get(key, ""), "sources": sources})
-        paths.append(recordings.get(recording) if all(sources) else None)
+        row.sources = tuple(paths.get(recording) for paths in source_lists)
+        row.audio = recordings.get(recording) if all(row.sources) else None
+        rows.append(row)
     corpus.layouts.add("Kaldi")
-    return _utterances(rows, paths, corpus.root, corpus)
+    return _utterances(rows, corpus.root, corpus)

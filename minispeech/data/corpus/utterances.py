@@ -63,9 +63,9 @@ class Corpus:
         """What messages call it: its folder, or those of its parts."""
         return " + ".join(str(part.root) for part in self.parts or [self])
 
-    def test_part(self) -> list[Utterance]:
+    def test_part(self) -> "Corpus":
         """What `evaluate` scores: the test split if there is one, or everything."""
-        return [u for u in self.utterances if u.split == "test"] or self.utterances
+        return replace(self, utterances=[u for u in self.utterances if u.split == "test"] or self.utterances)
 
     def without(self, other: "Corpus") -> "Corpus":
         """This training corpus, less the audio that also lies in the validation corpus `other`."""
@@ -78,7 +78,7 @@ class Corpus:
         return replace(self, utterances=kept, notes=notes)
 
 
-def _identity(path: Path) -> object:
+def identity(path: Path) -> object:
     """The same for every link to a file and every spelling of its path."""
     try:
         status = os.stat(path)
@@ -92,11 +92,11 @@ def apart_from(others: Iterable[Utterance], utterances: list[Utterance]) -> list
     spans = defaultdict(list)
     for u in others:
         for path in (u.path, *u.sources):
-            spans[_identity(path)].append((u.start_s, u.end_s or math.inf))
+            spans[identity(path)].append((u.start_s, u.end_s or math.inf))
 
     def overlaps(u: Utterance) -> bool:
         end_s = u.end_s or math.inf
-        return any(start < end_s and u.start_s < end for start, end in spans[_identity(u.path)])
+        return any(start < end_s and u.start_s < end for start, end in spans[identity(u.path)])
 
     return [u for u in utterances if not overlaps(u)] if spans else utterances
 
@@ -123,7 +123,7 @@ def each_usable(corpus: Corpus, read: Callable[[Utterance], Result]) -> Iterator
     for line in corpus.skipped:
         left_out(line)
     any_usable = False
-    for utterance in corpus.test_part():
+    for utterance in corpus.test_part().utterances:
         try:
             result = read(utterance)
         except InputError as error:

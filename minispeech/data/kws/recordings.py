@@ -67,7 +67,7 @@ class Sounds:
     def own(self) -> list[Clips]:
         """The user's recordings. A run knows its data by these alone, since a release may bundle other negatives."""
         groups = self.positives + self.speech + self.noise + self.hard_negatives
-        return [clips for clips in groups if clips.utterances[0].path != BUNDLED_NEGATIVES]
+        return [clips for clips in groups if clips.first.path != BUNDLED_NEGATIVES]
 
     def marks_of(self, clips: Clips, index: int) -> np.ndarray:
         """Samples that cut a positive's word into like parts, from its start to its end. Unaligned, it is one part."""
@@ -144,9 +144,7 @@ def divide(clips: Clips, train: list[Clips], held: list[Clips], share: float, va
     if valid:
         clips = clips.trainable()
     elif len(clips) == 1:  # one long recording gives its end
-        (length,) = clips.lengths.tolist()
-        n_held = int(share * length)
-        clips, valid = clips.cut(0, 0, length - n_held), clips.cut(0, length - n_held, n_held)
+        clips, valid = clips.cut(0, share)
     else:
         by_speaker = len({u.speaker for u in clips.utterances}) >= SPEAKERS_TO_HOLD_OUT_BY
         share = min(share, MAX_HELD_OUT / clips.lengths.sum())
