@@ -63,13 +63,20 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--batch-size", type=flags.COUNT, help="scenes of 3 s in a batch")
     add("--epoch-batches", type=flags.COUNT, default=300, help="batches in an epoch")
     add("--valid-batches", type=flags.COUNT, help="of held-out scenes (default: to suit --false-alarms and the audio)")
-    add("--augment", type=flags.SHARE, default=0.0, metavar="SHARE", help="of scenes warped, muffled or hurried")
+    add(
+        "--augment",
+        type=flags.SHARE,
+        default=0.0,
+        metavar="CHANCE",
+        help="of each further change of voice, tempo, onset or treble; rooms, noise and speed vary even at 0",
+    )
     add("--stage", **flags.SETTINGS, default=[], metavar="STAGE.RANGE=LOW,HIGH", help="such as hard.snr_db=-10,5")
     add("--rooms", type=Path, metavar="DIR", help="impulse responses, a channel a microphone (default: simulated)")
     add("--mics", type=flags.COUNT, default=2, help="microphones in a multi-channel scene")
     add("--mic-spacing", type=flags.SIZE, default=0.1, help="metres between microphones")
     add("--single-rate", type=flags.SHARE, default=0.5, help="the share of batches with one channel")
 
+    # A flag is as typed, else as in the resumed run, else as in RECIPES, else its `default` above.
     args = flags.parse(parser, argv, "kws", RECIPES, fixed=("keywords", "states", "freeze", "from_scratch"))
     if args.data and not args.keywords:
         parser.error("--data needs --keywords: the names of the folders that hold your words")
@@ -85,7 +92,7 @@ def find_base(start: dict[str, Any] | None) -> dict[str, Any] | None:
     """The base behind the checkpoint that a run starts from: that one itself, or the copy that it carries."""
     if not start:
         return None
-    base = start if "symbols" in start["config"] else start["extra"]["base"]
+    base = start if "symbols" in start["config"] else start["extra"]["base"]  # only a base has symbols
     if base == "shipped":
         base = pretrained.load(base, "kws")
     return base and {"config": base["config"], "model": base["model"]}
@@ -169,12 +176,13 @@ def main(argv: list[str] | None = None) -> None:
     run = Run(args)
 
     # Data: scenes made on the fly, in which each frame is filler or one of the parts (states) of a keyword.
-    base = find_base(run.start) if args.data else None  # the demo corpus is not speech that a base would know
+    # The demo corpus starts from the base's weights too, but is not speech that the base could align.
+    base = find_base(run.start) if args.data else None
     train_set, valid_set = prepare(args, run, base)
     train, held = train_set.sounds, valid_set.sounds
     classes = class_names(args.keywords, args.states)
 
-    # Model: it standardises its own inputs, by a few batches from the middle of the curriculum.
+    # Model: it standardises its own inputs, by a few batches. Loaded weights bring their own statistics.
     model_config = run.model_config(DFSMN, PRESETS, n_features=N_FEATURES, n_classes=len(classes))
     model = DFSMN(**model_config)
     model.standardize(train_set.typical_frames())
@@ -208,7 +216,7 @@ def main(argv: list[str] | None = None) -> None:
         trainer.checkpoint(validate(trainer, model, valid_set, args.keywords, args.false_alarms, lowest))
 
     for _epoch in trainer.epochs():
-        for features, labels in trainer.batches(train_set):  # (B, T, C, F), and classes (B, T)
+        for features, labels in trainer.batches(train_set):  # from `KeywordBatches.batch`: (B, T, C, F), (B, T)
             # Forward: logits (B, T, classes), judged frame by frame and by each scene's best keyword score.
             with trainer.autocast():
                 logits = model(features)

@@ -128,7 +128,8 @@ def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
         "dcnet": {"passes": 1, "silence_db": 40.0},
     }
     config = first_values.get(task, {}) | state["config"]
-    flags = config.pop("recipe", {})  # which names the preset; the other flags are in the run's config.json
+    # A recipe names the preset, and the other flags are in the run's config.json. Before recipes, these two were off.
+    flags = config.pop("recipe", {"augment": 0.0, "turns": 0.0})
     as_flags = {
         "architecture": "model", "n_states": "states", "frozen_units": "freeze", "features": "features",
         "language": "language", "keywords": "keywords", "loss": "loss", "input": "input",

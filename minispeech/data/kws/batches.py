@@ -125,7 +125,7 @@ TEMPOS = (0.85, 0.92, 1, 1.08, 1.17)
 
 @dataclass(kw_only=True)
 class Scenes:
-    """What the two batch sources share. Validation scenes are all of the normal stage, and are not perturbed."""
+    """What the two batch sources share. Validation has the normal stage, and no `augment`, tempo or microphones."""
 
     sounds: Sounds
     n_batches: int
@@ -343,12 +343,12 @@ class KeywordBatches(Scenes):
         kind = choose(weights, rng)
         wave, labels = word
         start, *_, end = at = percents(labels)
-        last_state = labels.argmax()  # it has the highest class
+        last_state_start = labels.argmax()  # it has the highest class
 
         if kind == "patched":  # other speech replaces a part
             percent = rng.choice([0, 30, 60])
             first, last = at[[percent, percent + 40]]
-            wave[first:last] = labels[min(first, last_state) :] = 0
+            wave[first:last] = labels[min(first, last_state_start) :] = 0
             fill(wave[first:last], speech, speeds, rng)
             return word
         if kind == "middle":  # it shares only a middle syllable with the word, as "abuse" does with "computer"
@@ -359,7 +359,7 @@ class KeywordBatches(Scenes):
             fill(wave[last : last + rng.integers(*ENDING_SAMPLES)], speech, speeds, rng)
             return word
 
-        cut = min(at[rng.integers(35, 65)], last_state)
+        cut = min(at[rng.integers(35, 65)], last_state_start)
         labels[0 if kind == "reversed" else cut :] = FILLER
         head, tail = word[:, start:cut], word[:, cut:end]
         parts = {
