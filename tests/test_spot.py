@@ -265,6 +265,7 @@ def test_evaluate_takes_a_flat_folder_of_words_for_the_one_keyword(tmp_path, cap
     scores = spot.evaluate(Detector(model), tmp_path / "data")
     assert [scores[key] for key in ("positives", "miss_percent", "false_alarms", "training_files")] == [6, 0, 0, 1]
     assert scores["false_alarms_per_hour_interval"] == pytest.approx([0, 3.689 / scores["hours"]], rel=1e-3)
+    assert scores["accuracy_percent"] is None
     assert "training also heard 1 of these recordings" in capsys.readouterr().err
     assert spot.evaluate(Detector(model, thresholds=1), tmp_path / "data")["miss_percent"] == 100
 

@@ -234,12 +234,13 @@ def evaluate(detector: Detector, data: str | Path, *negatives: str | Path) -> di
 
     confusions = _confusions(recordings, keywords)
     n_right = sum(confusions[keyword][keyword] for keyword in keywords)
+    n_choices = n_said if len(keywords) > 1 else 0  # a lone keyword is always the likeliest
     return dict(
         _errors(recordings, detector.thresholds, keywords, hours),
         hours=hours,
         positives=n_said,
         training_files=None if detector.training_signatures is None else n_in_training,
-        **_percent("accuracy_percent", n_right, n_said),
+        **_percent("accuracy_percent", n_right, n_choices),
         confusions=confusions,
         keywords={
             keyword: dict(threshold=threshold, **_errors(recordings, detector.thresholds, [keyword], hours))
