@@ -7,7 +7,8 @@ HERE = Path(__file__).parent
 TASKS = sorted(path.stem.removeprefix("train_") for path in HERE.glob("train_*.py"))
 EXTRAS = {"plots": ["matplotlib>=3.7"], "tensorboard": ["tensorboard"], "onnx": ["onnx", "onnxscript", "onnxruntime"]}
 EXTRAS["text"] = ["phonemizer>=3.6", "espeakng-loader"]  # both bring GPL code, so they stay optional
-CHECKS = ["pytest", "pytest-xdist", "scipy", "librosa", "pyroomacoustics", "wyoming", "ruff", "mypy", "types-tqdm"]
+ORACLES = ["scipy", "librosa", "pyroomacoustics", "wyoming", "piper-tts"]  # what the tests check us against
+CHECKS = ["pytest", "pytest-xdist", "ruff", "mypy", "types-tqdm", *ORACLES]
 
 setup(
     name="minispeech",
