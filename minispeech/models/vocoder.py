@@ -26,13 +26,14 @@ import math
 from functools import partial, reduce
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 PRESETS: dict[str, dict[str, Any]] = {
     "small": {},
-    "paper": dict(width=384, layers=8, pitch_width=192, pitch_layers=3),  # no paper's sizes: for hours on a GPU
+    "paper": {"width": 384, "layers": 8, "pitch_width": 192, "pitch_layers": 3},  # our sizes, for hours on a GPU
 }
 LOWEST_HZ = 50
 HIGHEST_HZ = 800
@@ -77,12 +78,10 @@ def mel_band_edges(n_mels: int, low_hz: float, high_hz: float) -> Tensor:
     return torch.where(mels < 15, mels / 0.015, above_knee_hz)
 
 
-def triangles(edges_hz: Tensor, bins_hz: Tensor) -> Tensor:
-    """(M, F), with peaks of 1. Between the first peak and the last they sum to 1, so they interpolate bands to bins."""
-    low, centre, high = edges_hz.unfold(0, 3, 1).split(1, dim=1)  # each (M, 1)
-    rising = (bins_hz - low) / (centre - low)
-    falling = (high - bins_hz) / (high - centre)
-    return torch.minimum(rising, falling).relu()
+def triangles(peaks_hz: Tensor, bins_hz: Tensor) -> Tensor:
+    """(peaks, F): the weights that interpolate linearly from peaks to bins. The first and last hold beyond the ends."""
+    rows = [np.interp(bins_hz, peaks_hz, one_hot) for one_hot in np.eye(len(peaks_hz))]
+    return torch.tensor(np.stack(rows), dtype=torch.float32)
 
 
 def minimum_phase(log_gains: Tensor) -> Tensor:
@@ -264,16 +263,15 @@ class SourceFilter(nn.Module):
         low, centres, high = edges_hz.unfold(0, 3, 1).T  # each (M,)
         bins_hz = torch.fft.rfftfreq(n_fft, 1 / rate)
         filter_bins_hz = torch.fft.rfftfreq(2 * hop, 1 / rate)
-        limits = centres.aminmax()  # a gain holds beyond the first band and the last
         distances = (centres[:, None] - centres) / (ENVELOPE_HZ + ENVELOPE_SHARE * centres)
         nearness = F.threshold(torch.exp(distances.square() / -2), NEGLIGIBLE, 0)
 
         constant = partial(nn.Buffer, persistent=False)
         self.hann = constant(torch.hann_window(window))
-        self.to_mels = constant(triangles(edges_hz, bins_hz).T * 2 / (high - low))  # (F, M), of unit area
-        self.to_bins = constant(triangles(edges_hz, bins_hz.clamp(*limits)))  # (M, F)
+        self.to_mels = constant(triangles(edges_hz, bins_hz)[1:-1].T * 2 / (high - low))  # (F, M), of unit area
+        self.to_bins = constant(triangles(centres, bins_hz))  # (M, F)
         self.to_envelope = constant(nearness / nearness.sum(0))  # (M, M): a blur that hides the harmonics
-        self.to_filter_gain = constant(triangles(edges_hz, filter_bins_hz.clamp(*limits)))  # (M, F)
+        self.to_filter_gain = constant(triangles(centres, filter_bins_hz))  # (M, F)
         self.to_filter_phase = constant(minimum_phase(self.to_filter_gain))  # the phase is linear in the log gains
         self.class_octaves = constant(torch.linspace(math.log2(LOWEST_HZ), math.log2(HIGHEST_HZ), PITCH_CLASSES))
 
@@ -411,7 +409,7 @@ class SourceFilter(nn.Module):
         own_hz, logits = self.pitch(mel)
         octaves = f0_hz.clamp(LOWEST_HZ, HIGHEST_HZ).log2()
         deviations = (octaves[..., None] - self.class_octaves) / PITCH_BLUR_OCTAVES  # (B, T, P)
-        log_labels = (deviations.square() / -2).clamp(min=-30).log_softmax(2)
+        log_labels = (deviations.square() / -2).log_softmax(2)
         divergence = F.kl_div(logits.log_softmax(2), log_labels, reduction="none", log_target=True).sum(2)
         pitch_loss = (divergence * voiced).sum() / voiced.sum().clamp(min=1)
 
@@ -419,4 +417,4 @@ class SourceFilter(nn.Module):
         f0_hz = torch.where(voiced, f0_hz, own_hz)
         phase = align_phase(self.phase(f0_hz), wave, self.hop)
         made = self(mel, f0_hz, phase=phase, rounds=1)
-        return dict(spectral=spectral_loss(made, wave, self.rate), pitch=PITCH_WEIGHT * pitch_loss)
+        return {"spectral": spectral_loss(made, wave, self.rate), "pitch": PITCH_WEIGHT * pitch_loss}
