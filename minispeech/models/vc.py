@@ -35,7 +35,7 @@ from torch import Tensor, nn
 
 PRESETS: dict[str, dict[str, Any]] = {
     "small": {},
-    "paper": dict(width=512, content_layers=6, voice_layers=6),  # no paper's sizes: for hours on a GPU
+    "paper": {"width": 512, "content_layers": 6, "voice_layers": 6},  # our sizes, for hours on a GPU
 }
 MIDDLE_HZ = 150  # pitch is counted in octaves from here
 COMB_HZ = (40, 1600)  # the band in which a mel shows single harmonics
@@ -112,8 +112,8 @@ class Decoder(nn.Module):
 
         Both come from quartiles, since a pitch tracker's slips are an octave off.
         """
-        octaves = to_octaves(f0_hz).sort().values
-        lower, median, upper = octaves[len(octaves) * torch.arange(1, 4) // 4]
+        quartiles = f0_hz.new_tensor([0.25, 0.5, 0.75])
+        lower, median, upper = to_octaves(f0_hz).quantile(quartiles, interpolation="higher")
         spread = (upper - lower) / INTERQUARTILE_RANGE
         return median, spread.clamp(min=MIN_SPREAD)
 
@@ -141,7 +141,7 @@ def to_octaves(f0_hz: Tensor) -> Tensor:
 def interpolate(x: Tensor, positions: Tensor) -> Tensor:
     """(B, U, W) at fractional positions (T,) -> (B, T, W)."""
     positions = positions.clamp(0, x.shape[1] - 1)
-    before = x.index_select(1, positions.floor().long())
+    before = x.index_select(1, positions.long())
     after = x.index_select(1, positions.ceil().long())
     return torch.lerp(before, after, positions.frac()[:, None].to(x.dtype))
 

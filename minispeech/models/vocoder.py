@@ -120,7 +120,7 @@ def align_phase(phase: Tensor, wave: Tensor, hop: int) -> Tensor:
     """
     high_passed = F.pad(wave.diff(n=2), (2, 0))
     energy = high_passed.square().unflatten(1, (-1, hop))  # (B, T - 1, hop)
-    energy = energy / (energy.mean(2, keepdim=True) + 1e-9).sqrt()  # so that loud frames do not drown the rest
+    energy /= (energy.mean(2, keepdim=True) + 1e-9).sqrt()  # so that loud frames do not drown the rest
     phasors = torch.polar(energy, math.tau * phase.view_as(energy)).sum(2)  # (B, T - 1)
     # Smooth them over six hops. The even width moves them from the T - 1 hops to the T frames at their ends.
     phasors = F.pad(phasors, (3, 3)).unfold(1, 6, 1) @ phasors.new_tensor([1, 2, 3, 3, 2, 1])  # (B, T)
@@ -348,7 +348,8 @@ class SourceFilter(nn.Module):
         halfway = envelope.lerp(envelope.roll(1, dims=1), 0.5)
         starts = [start - offset for start in (halfway, envelope) for offset in (HARMONIC_OFFSET, NOISE_OFFSET)]
         log_gains = (torch.cat(starts, 2) + corrections).clamp(max=MAX_LOG_GAIN)
-        log_gains = log_gains.view(mel.shape[0], -1, 2, mel.shape[2])[:, 1:].transpose(1, 2)  # (B, 2, J, M)
+        batch, _, n_mels = mel.shape
+        log_gains = log_gains.view(batch, -1, 2, n_mels)[:, 1:].transpose(1, 2)  # (B, 2, J, M)
         gain = exact_product(log_gains, self.to_filter_gain).exp()  # (B, 2, J, F)
         angle = exact_product(log_gains, self.to_filter_phase)
         return torch.complex(gain * angle.cos(), gain * angle.sin())
