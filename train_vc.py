@@ -1,7 +1,7 @@
 """Train voice conversion: a decoder from VQ-CPC's units to the voices of a corpus. It needs no transcripts."""
 
 import argparse
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,10 +24,10 @@ from minispeech.trainer import Trainer
 from minispeech.vocode import choose_vocoder
 
 # Each preset's defaults for the flags. Its model's sizes are in models/vc.py.
-SHARED = dict(optimizer="soap", beta2=0.98, weight_decay=0.05)
+SHARED = {"optimizer": "soap", "beta2": 0.98, "weight_decay": 0.05}
 RECIPES = {
-    "small": dict(SHARED, steps=3000, batch_size=8, lr=4e-3, validate_every=1000),
-    "paper": dict(SHARED, steps=100_000, batch_size=64, lr=1e-3, validate_every=5000),
+    "small": {**SHARED, "steps": 3000, "batch_size": 8, "lr": 4e-3, "validate_every": 1000},
+    "paper": {**SHARED, "steps": 100_000, "batch_size": 64, "lr": 1e-3, "validate_every": 5000},
 }
 DEPARTURES = "a convolutional decoder of mels, which is given the pitch, and by default unquantised vectors"
 VALID_SHARE = 0.02  # of the recordings
@@ -53,7 +53,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 def find_encoder(units: Path | None, start: dict[str, Any] | None) -> tuple[Encoder, dict[str, Any]]:
     """The encoder, and its config. A decoder knows only its own encoder's units, so a run's `start` keeps its own."""
     if start and not units:
-        state = dict(start, config=start["config"]["encoder"])
+        state = {**start, "config": start["config"]["encoder"]}
     else:
         state = pretrained.load(units or "shipped", "cpc")
     codebook = "encoder.quantizer.embedding"
@@ -86,7 +86,7 @@ def main(argv: list[str] | None = None) -> None:
     if args.data or args.units or run.start:
         encoder, encoder_config = find_encoder(args.units, run.start)
     else:  # for the demo corpus, an untrained one will do
-        encoder_config = {"model": dict(cpc.PRESETS["small"], n_mels=40), "features": "normalised"}
+        encoder_config = {"model": {**cpc.PRESETS["small"], "n_mels": 40}, "features": "normalised"}
         encoder = Encoder(**encoder_config["model"])
     encoder.requires_grad_(False)
 
@@ -98,9 +98,17 @@ def main(argv: list[str] | None = None) -> None:
     given = load_waves(valid_corpus, settings.rate, args.cache) if valid_corpus else None
     train, valid = split_within_voices(clips, given, partial(hold_out, share=VALID_SHARE, at_most=200))
     speakers = sorted({u.speaker for u in train.utterances})
-    options = dict(kind=encoder_config["features"], speakers=speakers, speed_range=args.speed_range)
-    train_set = VCBatches(train, settings, args.batch_size, args.crop_frames, device=run.data_device, **options)
-    valid_set = VCBatches(valid, settings, args.batch_size, args.crop_frames, max_batches=8, **options)
+    train_set = VCBatches(
+        train,
+        settings,
+        args.batch_size,
+        args.crop_frames,
+        device=run.data_device,
+        kind=encoder_config["features"],
+        speakers=speakers,
+        speed_range=args.speed_range,
+    )
+    valid_set = replace(train_set, clips=valid, max_batches=8, device="cpu")
 
     # Decoder: its buffers hold the mean and deviation of the corpus's mels, and each speaker's range of pitch.
     unit_dim = encoder.quantizer.embedding.shape[1] + 1  # with the level
@@ -112,7 +120,7 @@ def main(argv: list[str] | None = None) -> None:
     decoder.load_state_dict(mel_statistics, strict=False)
 
     # Trainer: it resumes or loads --init here, which matches the speakers' rows by name.
-    model = nn.ModuleDict(dict(encoder=encoder, decoder=decoder))
+    model = nn.ModuleDict({"encoder": encoder, "decoder": decoder})
     rows = {f"decoder.{name}": speakers for name in ("speakers.weight", "pitch_centre", "pitch_spread")}
     config = {
         "model": model_config,
@@ -133,7 +141,7 @@ def main(argv: list[str] | None = None) -> None:
         for index, batch in enumerate(trainer.held_out(valid_set)):
             units = content(encoder, batch.features, args.input)
             mels = decoder(units, batch.positions, batch.f0_hz, batch.speakers)
-            scores.append((len(mels), dict(loss=decoder.loss(mels, batch.mels))))
+            scores.append((len(mels), {"loss": decoder.loss(mels, batch.mels)}))
             if index == 0 and trainer.is_writer:
                 save_sample(trainer, decoder, batch, units, settings)
         return trainer.mean(scores)

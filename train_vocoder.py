@@ -15,12 +15,13 @@ from minispeech.models.vocoder import PRESETS, SourceFilter
 from minispeech.pictures import save_picture
 from minispeech.script import Run
 from minispeech.trainer import Trainer
+from minispeech.vocode import cents_apart
 
 # Each preset's defaults for the flags. Its model's sizes are in models/vocoder.py.
-SHARED = dict(optimizer="soap", beta2=0.98, weight_decay=0.01, warmup_steps=30)
+SHARED = {"optimizer": "soap", "beta2": 0.98, "weight_decay": 0.01, "warmup_steps": 30}
 RECIPES = {
-    "small": dict(SHARED, steps=6000, batch_size=8, lr=3e-3, validate_every=1000),
-    "paper": dict(SHARED, steps=200_000, batch_size=64, lr=1e-3, validate_every=5000),
+    "small": {**SHARED, "steps": 6000, "batch_size": 8, "lr": 3e-3, "validate_every": 1000},
+    "paper": {**SHARED, "steps": 200_000, "batch_size": 64, "lr": 1e-3, "validate_every": 5000},
 }
 DEPARTURES = "pitch from the mel, minimum-phase filters, matching to the mel, and no discriminator"
 MEL_KEYWORDS = ("rate", "n_fft", "window", "hop", "n_mels", "low_hz", "high_hz", "floor")
@@ -54,11 +55,11 @@ def validate(trainer: Trainer, model: SourceFilter, valid_set: VocoderBatches) -
     rows = []
     for index, batch in enumerate(trainer.held_out(valid_set)):
         losses = model.losses(*batch)
-        rows.append((len(batch.mels), dict(loss=sum(losses.values()), **losses)))
+        rows.append((len(batch.mels), {"loss": sum(losses.values()), **losses}))
         f0_hz, _ = model.pitch(batch.mels)
-        octaves = (f0_hz / batch.f0_hz)[batch.f0_hz > 0].log2()
-        if len(octaves):
-            rows.append((len(octaves), {"pitch_error_cents": 1200 * octaves.abs().mean()}))
+        cents = cents_apart(f0_hz, batch.f0_hz)
+        if n_voiced := len(cents):
+            rows.append((n_voiced, {"pitch_error_cents": cents.mean()}))
         if index == 0 and trainer.is_writer:
             save_sample(trainer, model, batch)
     return trainer.mean(rows)
@@ -87,8 +88,8 @@ def main(argv: list[str] | None = None) -> None:
     model = SourceFilter(**model_config)
 
     # Trainer: it resumes or loads --init here. The config goes into each checkpoint, and may not change in a run.
-    data = dict(train=train.fingerprint(), valid=valid.fingerprint())
-    config = dict(model=model_config, features=asdict(settings), data=data)
+    data = {"train": train.fingerprint(), "valid": valid.fingerprint()}
+    config = {"model": model_config, "features": asdict(settings), "data": data}
     trainer = run.trainer(model, run.optimizer(model), run.schedule(), config=config)
     trainer.say(f"this vocoder departs from its paper: {DEPARTURES}")
 

@@ -17,7 +17,6 @@ from .data import cpc
 from .data.clips import speaker_id
 from .data.vc import content, unit_positions
 from .data.vocoder import LOWEST_HZ
-from .errors import InputError
 from .features import MelSettings, log_mel, pitch
 from .models.cpc import Encoder
 from .models.vc import Decoder, fill_pitch
@@ -30,7 +29,8 @@ LEVEL_S = 0.128  # levels are measured over this, so that a click counts for lit
 OVER_BACKGROUND = 0.7  # in nepers, 6 dB: a frame is sound if a part of its spectrum is this far over its background,
 UNDER_LOUDEST_DB = 50  # and if it is no further than this under the recording's loudest
 BACKGROUND_QUANTILE = 0.05
-POOL = (5, 10)  # frames and bands that are averaged, so that steady noise looks steady
+POOL_FRAMES = 5  # so many frames and bands are averaged, so that steady noise looks steady
+POOL_BANDS = 10
 MARGIN_FRAMES = 10  # on each side of a sound, which are converted with it
 EVEN_DB = 6  # pieces this near the recording's loudest come out equally loud; a fainter one stays fainter
 MAX_PEAK = 0.99  # training audio peaks near full scale, and a prediction can peak higher
@@ -52,14 +52,12 @@ class Converter:
         semitones: float = 0.0,
         seed: int = 0,
     ) -> None:
-        if not abs(semitones) <= 24:
-            raise InputError(f"cannot move the pitch by {semitones} semitones; give -24 to 24")
         state = pretrained.load(path, "vc")
         self._config = config = state["config"]
         self.speakers: list[str] = config["speakers"]
         self.settings = MelSettings(**config["features"])
         self.rate = self.settings.rate
-        encoder_state = dict(state, config=config["encoder"])
+        encoder_state = {**state, "config": config["encoder"]}
         self._encoder = checkpoint.build_model(Encoder, encoder_state, path, prefix="encoder.").to(device)
         self._decoder = checkpoint.build_model(Decoder, state, path, prefix="decoder.").to(device)
         self._to_wave = choose_vocoder(vocoder, self.settings, device, seed)
@@ -85,9 +83,10 @@ class Converter:
         The encoder's features are standardised over what it hears, so it would take a silent room for a voice.
         """
         hop = self.settings.hop
-        padded = np.pad(wave, (0, -len(wave) % hop))
-        if len(wave) < self.settings.n_fft or not wave.any():
+        samples = len(wave)
+        if samples < self.settings.n_fft or not wave.any():
             return np.zeros_like(wave)
+        padded = np.pad(wave, (0, -samples % hop))
         kept_hops = _near_sound(padded, self.settings, loudest)
         is_kept = kept_hops.repeat(hop)
         converted = np.zeros_like(padded)
@@ -102,7 +101,7 @@ class Converter:
         gate = upsample(torch.tensor(np.convolve(kept_hops, [1, 1])[None] // 2).float(), hop).numpy()[0]
         gain_db = min(loudest_db([wave], self.rate) - loudest + EVEN_DB, 0)
         gain = 10 ** (gain_db / 20) * MAX_PEAK / abs(converted).max(initial=MAX_PEAK)
-        return (gain * gate * converted)[: len(wave)]
+        return (gain * gate * converted)[:samples]
 
     def analyse(self, wave: np.ndarray, target: int) -> tuple[Tensor, Tensor]:
         """A mono wave at `self.rate` -> the decoder's units (1, U, D), and its F0 (1, T) in the target's range."""
@@ -140,7 +139,9 @@ def _near_sound(wave: np.ndarray, settings: MelSettings, loudest: float) -> np.n
     """
     levels = level_db(wave, settings.hop)
     mel = log_mel(wave / abs(wave).max(), replace(settings, log_base=math.e))[None, : len(levels)]
-    (parts,) = F.avg_pool2d(mel, POOL, (1, POOL[1]), (POOL[0] // 2, 0), count_include_pad=False)  # (frames, parts)
+    (parts,) = F.avg_pool2d(  # (frames, parts)
+        mel, (POOL_FRAMES, POOL_BANDS), stride=(1, POOL_BANDS), padding=(POOL_FRAMES // 2, 0), count_include_pad=False
+    )
     rise = (parts - parts.quantile(BACKGROUND_QUANTILE, 0)).amax(1).numpy()
     is_sound = (rise > OVER_BACKGROUND) & (levels > loudest - UNDER_LOUDEST_DB)
     return np.convolve(np.pad(is_sound, MARGIN_FRAMES), np.ones(2 * MARGIN_FRAMES + 1), "valid") > 0
@@ -153,12 +154,11 @@ def evaluate(converter: Converter, data: str | Path) -> dict[str, Any]:
     distance from the melody that was asked for. Whether it sounds like the target takes a listener or a speaker model.
     """
     rows = []
-    for wave, (target, speaker) in zip(openings(data, converter.settings), cycle(enumerate(converter.speakers))):
+    for (_, wave), (target, speaker) in zip(openings(data, converter.settings), cycle(enumerate(converter.speakers))):
         converted = converter(wave, converter.rate, speaker)
         units, wanted_hz = converter.analyse(wave, target)
-        similarity = F.cosine_similarity(units, converter.analyse(converted, target)[0], dim=2)
+        made_units, _ = converter.analyse(converted, target)
+        similarity = F.cosine_similarity(units, made_units, dim=2).mean()
         made_hz = pitch(converted, converter.settings, low_hz=LOWEST_HZ)
-        rows.append(
-            dict(content_similarity=similarity.mean(), pitch_error_cents=cents_apart(made_hz, *wanted_hz.cpu()))
-        )
-    return dict(means(rows), recordings=len(rows))
+        rows.append({"content_similarity": similarity, "pitch_error_cents": cents_apart(made_hz, *wanted_hz.cpu())})
+    return {**means(rows), "recordings": len(rows)}

@@ -46,6 +46,11 @@ class MelSettings:
         """The samples added at each end of a wave."""
         return (self.n_fft - self.hop) // 2 if self.hifigan else self.n_fft // 2
 
+    @property
+    def first_centre(self) -> int:
+        """The sample that the first frame is centred on."""
+        return self.n_fft // 2 - self.padding
+
 
 MELS = {
     "16k": MelSettings(window=800, floor=1e-3),
@@ -195,7 +200,7 @@ def pitch(wave: Tensor | np.ndarray, settings: MelSettings, low_hz: float = 60, 
 
     # Each frame is centred, at a middling lag, where the mel's frame is.
     n_frames = (len(wave) + 2 * settings.padding - settings.n_fft) // settings.hop + 1
-    before = (width + longest // 2) // 2 - (settings.n_fft // 2 - settings.padding)
+    before = (width + longest // 2) // 2 - settings.first_centre
     frames = F.pad(wave, (before, size)).unfold(0, size, settings.hop)[:n_frames]
 
     # Σ (x[n] - x[n + lag])² over `width` samples, divided by its mean over the shorter lags: (frames, lags).

@@ -99,7 +99,7 @@ class Vocoder:
         # The floor stands for silence, however far a block is raised.
         mels = (F.threshold(block.clamp(max=WILDEST_BAND), floor + AT_FLOOR, -math.inf) for block in natural_blocks())
         blocks = map(torch.column_stack, zip(mels, f0_hz.to(mel.device).split(BLOCK_FRAMES), strict=True))
-        return self._waves(blocks, first_centre=settings.n_fft // 2 - settings.padding, smooth=grain_surplus < 0)
+        return self._waves(blocks, settings.first_centre, smooth=grain_surplus < 0)
 
     def __call__(self, wave: np.ndarray, rate: int) -> np.ndarray:
         """A wave through its mel and back: mono, at `self.rate`, and of the same length and level."""
@@ -132,10 +132,7 @@ class Vocoder:
         before = None
         arrays = (block.numpy(force=True) for block in blocks)
         for frames, last in audio.windows(arrays, BLOCK_FRAMES + OVERLAP_FRAMES, BLOCK_FRAMES):
-            if not len(frames):
-                yield np.zeros(0, np.float32)
-                return
-            padded = np.pad(frames, ((edge, edge), (0, 0)), "edge")
+            padded = np.pad(frames, ((edge, edge), (0, 0)), "edge" if frames.size else "constant")
             values = torch.tensor(padded[None], dtype=torch.float32, device=self._device)
             mel, f0_hz = values.split(self.settings.n_mels, 2)
             noise = torch.randn((1, hop * (len(padded) - 1)), generator=generator).to(values)
@@ -157,11 +154,12 @@ class Vocoder:
         audible = mel.amax(2) > model.log_floor  # (1, T)
 
         # Two blocks with the same pulses and the same noise give the same wave where they join.
-        f0_hz = torch.where(f0_hz > 0, f0_hz, model.pitch(mel)[0])
+        own_hz, _ = model.pitch(mel)
+        f0_hz = torch.where(f0_hz > 0, f0_hz, own_hz)
         phase = model.phase(f0_hz)
         if before:
             join = OVERLAP_FRAMES // 2 * model.hop
-            shared = before.wave.shape[1]
+            _, shared = before.wave.shape
             phase += before.phase[0, join] - phase[0, join]
             noise[:, :shared] = before.noise
 
@@ -222,15 +220,15 @@ def evaluate(vocoder: Vocoder, data: str | Path) -> dict[str, Any]:
     """How far the first 30 s of each recording lie from their vocoded mel; under `griffin_lim`, the same for that."""
     settings = vocoder.settings
     ours, baseline = [], []
-    for wave in openings(data, settings):
+    for _, wave in openings(data, settings):
         mel = log_mel(wave, settings)
         ours.append(_errors(vocoder.from_mel(mel, check=False), wave, settings))
-        baseline.append(_errors(griffin_lim(mel, settings).numpy(), wave, settings))
-    return dict(means(ours), recordings=len(ours), griffin_lim=means(baseline))
+        baseline.append(_errors(griffin_lim(mel, settings), wave, settings))
+    return {**means(ours), "recordings": len(ours), "griffin_lim": means(baseline)}
 
 
-def _errors(made: np.ndarray, recording: np.ndarray, settings: MelSettings) -> dict[str, Tensor]:
-    pair = torch.from_numpy(np.stack([made[: len(recording)], recording]))
+def _errors(made: np.ndarray | Tensor, recording: np.ndarray, settings: MelSettings) -> dict[str, Tensor]:
+    pair = torch.from_numpy(np.stack([made[: len(recording)], recording]))  # (2, samples)
     mels_db = 20 * log_mel(pair, replace(settings, log_base=10))
     made_hz, true_hz = (pitch(wave, settings) for wave in pair)
     return {
@@ -253,8 +251,8 @@ def means(rows: list[dict[str, Tensor]]) -> dict[str, float | None]:
     return {name: values.mean().item() if len(values) else None for name, values in columns.items()}
 
 
-def openings(data: str | Path, settings: MelSettings) -> Iterator[np.ndarray]:
-    """Whole frames from the start of each test recording of a corpus, with a peak of 1."""
+def openings(data: str | Path, settings: MelSettings) -> Iterator[tuple[Utterance, np.ndarray]]:
+    """Each test recording of a corpus, and whole frames from its start, with a peak of 1."""
 
     def read(u: Utterance) -> np.ndarray:
         end_s = min(u.end_s or math.inf, u.start_s + EVALUATED_S)
@@ -264,4 +262,4 @@ def openings(data: str | Path, settings: MelSettings) -> Iterator[np.ndarray]:
             raise InputError(f"{u.path}: silent, or too short to score")
         return wave / abs(wave).max()
 
-    return (wave for _, wave in each_usable(read_corpus(data), read))
+    return each_usable(read_corpus(data), read)

@@ -101,10 +101,13 @@ def align(odds: np.ndarray, phonemes: list[int], anywhere: bool) -> tuple[np.nda
         before = np.append(-np.inf, np.maximum.accumulate(score))
         scores.append(score)
 
-    path = [np.argmax(scores.pop() - spared)]
+    # Back from the best end, `first` is the frame of the earliest phoneme so far.
+    first = last = np.argmax(scores.pop() - spared)
+    path = [last]
     for score in reversed(scores):
-        path.insert(0, score[: path[0]].argmax())
-    covered = best[path[0] : path[-1] + 1] if anywhere else best
+        first = score[:first].argmax()
+        path.insert(0, first)
+    covered = best[first : last + 1] if anywhere else best
     return np.array(path), covered.sum() - gains[range(len(path)), path].sum()
 
 
@@ -125,8 +128,8 @@ def find_sentences(odds: np.ndarray, spellings: list[list[int]], max_misfit: flo
     """
     found = [Match(-1, 0, 0), Match(len(spellings), odds.shape[1], 0)]
     ranks = [(spellings.count(phonemes), -len(phonemes), hash(tuple(phonemes))) for phonemes in spellings]
-    for _, index in sorted(zip(ranks, itertools.count())):  # the hash scatters ties, so that the gaps soon shrink
-        phonemes = spellings[index]
+    # The hash scatters ties, so that the gaps soon shrink.
+    for _, index, phonemes in sorted(zip(ranks, itertools.count(), spellings)):
         place = bisect(found, (index,))
         start = found[place - 1].last + 1
         between = odds[:, start : found[place].first]
@@ -135,7 +138,7 @@ def find_sentences(odds: np.ndarray, spellings: list[list[int]], max_misfit: flo
         path, cost = align(between, phonemes, anywhere=True)
         _, cost_backwards = align(between, phonemes[::-1], anywhere=True)
         if cost < max_misfit * cost_backwards:
-            first, last = path[0], path[-1]
+            first, last = path[[0, -1]]
             surplus = 1 - 1 / np.exp(between[:, first : last + 1]).sum(0)  # the chance that some phoneme begins
             surplus[path - first] -= 1
             slip = abs(np.convolve(surplus, np.ones(SLIP_FRAMES))).max()
@@ -151,10 +154,9 @@ def _cut(u: Utterance, listener: Listener, language: str | None, notes: list[str
     texts = [piece for sentence in prose.sentences(lines, language) for piece in PIECE.findall(sentence.text)]
     found = find_sentences(odds, [*map(listener.spell, texts)], FOUND_MISFIT[listener.is_english])
 
-    times_s = u.start_s + np.arange(-MARGIN_FRAMES, len(levels)).clip(0) / FRAMES_PER_SECOND
-
     def quietest_s(start: int, end: int) -> float:
-        return round(times_s[start + levels[start : end + 1].argmin()], 2)
+        frame = start + levels[start : end + 1].argmin() - MARGIN_FRAMES
+        return round(u.start_s + frame.clip(0) / FRAMES_PER_SECOND, 2)
 
     max_slip = np.median([match.slip for match in found]) + SLIP_PHONEMES
     cuts = {}

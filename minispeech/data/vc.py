@@ -33,7 +33,7 @@ LEVEL_WEIGHT = 2.0  # so that this one number is not lost among the vector's
 
 def unit_positions(frames: int, settings: MelSettings, speed: float = 1.0) -> Tensor:
     """Where each mel frame lies (frames,), counted in the units of its wave when that is played at `speed`."""
-    centres = settings.hop * torch.arange(frames) + settings.n_fft // 2 - settings.padding
+    centres = settings.hop * torch.arange(frames) + settings.first_centre
     feature_frames = centres / settings.rate / speed * cpc.FRAMES_PER_SECOND
     return (feature_frames - 0.5) / 2  # unit u is centred between feature frames 2u and 2u + 1
 
@@ -74,7 +74,6 @@ class VCBatches(Excerpts):
 
     def __post_init__(self) -> None:
         self.samples = self.frames * self.settings.hop
-        self.speaker_ids = np.array([self.speakers.index(u.speaker) for u in self.clips.utterances])
         rng = np.random.default_rng(0)
         responses = [np.ones((1, 1))] * ROOMS  # as many again that leave the speech dry
         for _ in range(ROOMS):
@@ -104,17 +103,17 @@ class VCBatches(Excerpts):
         """A batch that depends on `rng` alone."""
         settings = self.settings
         waves, f0_hz, members = self.draw(self.samples, rng)
-        speakers = self.speaker_ids[members]
+        speakers = np.array([self.speakers.index(self.clips.utterances[member].speaker) for member in members])
 
         # One change of length gives both the speed and the encoder's rate.
         plain_samples = self.samples * cpc.RATE / settings.rate
-        wanted_speed = np.exp(self.speed_range * rng.uniform(-1, 1))
+        wanted_speed = np.exp(rng.uniform(-self.speed_range, self.speed_range))
         samples = FFT_GRAIN * round(plain_samples / wanted_speed / FFT_GRAIN)
         heard = self._perturb(waves, samples, rng) if self.speed_range else augment.stretch(waves, samples)
         return VCBatch(
             features=self._features(heard, speakers).mT,
             positions=unit_positions(self.frames, settings, speed=plain_samples / samples),
-            f0_hz=f0_hz[:, settings.n_fft // 2 - settings.padding :: settings.hop],
+            f0_hz=f0_hz[:, settings.first_centre :: settings.hop],
             speakers=torch.from_numpy(speakers),
             mels=log_mel(waves, settings)[:, : self.frames],
         )

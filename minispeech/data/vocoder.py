@@ -42,7 +42,7 @@ def load_waves(corpus: Corpus, rate: int, cache: str | Path | None = None) -> Cl
         wave *= PEAK / wave.abs().max()
         return torch.cat([_with_pitch(block, rate) for block in wave.split(PITCH_BLOCK_S * rate)]).numpy()
 
-    return cached(corpus, compute, dict(task="vocoder", rate=rate), rate, cache)
+    return cached(corpus, compute, {"task": "vocoder", "rate": rate}, rate, cache)
 
 
 @dataclass
@@ -66,8 +66,8 @@ class Excerpts:
         A clip's chance follows its length, and a short one is followed by silence.
         """
         excerpts = np.zeros((self.batch_size, samples, 2), np.float16)
-        ends = self.clips.lengths.cumsum()
-        members = ends.searchsorted(rng.integers(ends[-1], size=self.batch_size), "right")
+        chances = self.clips.lengths / self.clips.lengths.sum()
+        members = rng.choice(len(chances), self.batch_size, p=chances)
         for excerpt, member in zip(excerpts, members, strict=True):
             crop = augment.random_crop(self.clips[member], samples, rng)
             excerpt[: len(crop)] = crop
