@@ -45,12 +45,13 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     corpora: dict[str, Any] = {"type": Path, "nargs": "+", "metavar": "CORPUS", "default": []}
     add = parser.add_argument
     add("--keywords", nargs="+", metavar="WORD", help="the folders in --data that hold them; the rest are negatives")
-    add("--negatives", **corpora, help="speech without the keywords; the bundled speech is added to under an hour")
-    add("--noise", **corpora, help="recordings of noise, in place of the bundled ones")
+    add("--negatives", **corpora, help="speech without the keywords (default: bundled, and added to under an hour)")
+    add("--noise", **corpora, help="recordings of noise (default: bundled)")
     add("--false-alarms", type=flags.number(float, 1e-9, 1e6), default=1.0, help="an hour; sets the thresholds")
 
     add = parser.add_argument_group("keyword spotting").add_argument
-    add("--hard-negatives", **corpora, help="false alarms from spot --save, for a tenth of the scenes")
+    stages = "such as hard.snr_db=-10,5 (default: as in docs/kws.md)"
+    add("--hard-negatives", **corpora, help="false alarms from spot --save, for a tenth of the scenes (default: none)")
     add("--from-scratch", action="store_true", help="start from random weights, not from the shipped base")
     add(
         "--freeze",
@@ -70,7 +71,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         metavar="CHANCE",
         help="of each further change of voice, tempo, onset or treble; rooms, noise and speed vary even at 0",
     )
-    add("--stage", **flags.SETTINGS, default=[], metavar="STAGE.RANGE=LOW,HIGH", help="such as hard.snr_db=-10,5")
+    add("--stage", **flags.SETTINGS, default=[], metavar="STAGE.RANGE=LOW,HIGH", help=stages)
     add("--rooms", type=Path, metavar="DIR", help="impulse responses, a channel a microphone (default: simulated)")
     add("--mics", type=flags.COUNT, default=2, help="microphones in a multi-channel scene")
     add("--mic-spacing", type=flags.SIZE, default=0.1, help="metres between microphones")
@@ -116,7 +117,7 @@ def prepare(args: argparse.Namespace, run: Run, base: dict[str, Any] | None) -> 
         if train.has_few_positives:
             train.pieces = find_pieces(train, network)
     elif not (args.negatives and args.noise):
-        warn("without a base, a run needs --negatives and --noise; expect false alarms in conversation and in noise")
+        warn("this run gets no bundled negatives; without both --negatives and --noise, expect false alarms")
 
     train_set = KeywordBatches(
         sounds=train,
@@ -142,7 +143,8 @@ def validate(
 ) -> dict[str, Any]:
     """Score the held-out scenes, and set each keyword's threshold from those without a keyword, `lowest` at least."""
     n_states = valid_set.n_states
-    losses, scenes = [], []
+    losses = []
+    scenes: list[tuple[list[bool], list[float]]] = []
     for features, labels in trainer.held_out(valid_set):
         logits = model(features)
         losses.append((1, {"loss": frame_loss(logits, labels)}))  # this alone picks best.pt
@@ -186,7 +188,7 @@ def main(argv: list[str] | None = None) -> None:
     model_config = run.model_config(DFSMN, PRESETS, n_features=N_FEATURES, n_classes=len(classes))
     model = DFSMN(**model_config)
     model.standardize(train_set.typical_frames())
-    if base:  # a random last layer would begin by undoing what the base knows
+    if run.start:  # a random last layer would begin by undoing what the base knows
         nn.init.zeros_(model.decision.weight)
     n_frozen = args.freeze
     if n_frozen is None and train.pieces:

@@ -22,7 +22,7 @@ from minispeech.text.pronounce import MARKS
 from minispeech.trainer import Trainer
 
 # Each preset's defaults for the flags. Its model's sizes are in models/dfsmn.py.
-RECIPES = {
+RECIPES: flags.Recipes = {
     "small": {
         "steps": 100_000, "workers": 1, "optimizer": "soap", "beta2": 0.98, "lr": 3e-3, "weight_decay": 0.05,
         "validate_every": 5000,
@@ -37,7 +37,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = flags.parser(__doc__, monitor="loss")
     add = parser.add_argument
     add("--language", metavar="CODE", help="such as en-us: learn espeak-ng's phonemes (default: letters)")
-    add("--noise", type=Path, nargs="+", default=[], metavar="CORPUS", help="recordings of noise, in place of hiss")
+    add("--noise", type=Path, nargs="+", default=[], metavar="CORPUS", help="recordings of noise (default: hiss)")
     add("--augment", type=flags.SHARE, default=0.5, metavar="SHARE", help="of scenes warped, muffled or hurried")
     add("--batch-size", type=flags.COUNT, default=4, help="scenes of 16 s in a batch")
     add("--valid-batches", type=flags.COUNT, default=20, help="of held-out scenes")
@@ -79,9 +79,10 @@ def ctc_loss(logits: Tensor, targets: Tensor, target_lengths: Tensor) -> Tensor:
     It runs on the CPU: torch has no CTC for MPS, and on CUDA its gradient is not deterministic. The tensors are small.
     """
     n_scenes, n_frames, _ = logits.shape
+    lengths = torch.full((n_scenes,), n_frames)
     log_posteriors = logits.cpu().log_softmax(2, torch.float32).transpose(0, 1)  # (T, B, classes)
     # Very quick speech can have more symbols than frames. Such a scene has no alignment, and counts for nothing.
-    loss = F.ctc_loss(log_posteriors, targets.cpu(), [n_frames] * n_scenes, target_lengths.tolist(), zero_infinity=True)
+    loss = F.ctc_loss(log_posteriors, targets.cpu(), lengths, target_lengths.cpu(), zero_infinity=True)
     return loss.to(logits.device)
 
 

@@ -277,7 +277,7 @@ def test_one_file_of_repeats_and_a_measured_room_train_and_show_what_was_kept(tm
     for start, end, name in spans:
         assert float(end) - float(start) == pytest.approx(len(sounds[int(name[-2]) - 1]) / 16000, abs=0.12)
     printed = capsys.readouterr().err
-    assert all(part in printed for part in ("needs --negatives", "false alarms: unknown", "too short to judge"))
+    assert all(part in printed for part in ("no bundled negatives", "false alarms: unknown", "too short to judge"))
     assert recordings.measured_rooms(tmp_path / "room.wav")[0].argmax(1).tolist() == [400, 401, 402]
 
 
