@@ -34,8 +34,8 @@ TINY = {
     ),
     "tacotron": (
         "train_tts",
-        "--model tacotron --batch-frames 400 --set embedding_width=4 encoder_width=8 speaker_width=2 prenet_width=4 decoder_width=8 "
-        "attention_width=4 postnet_width=4 postnet_layers=2",
+        "--model tacotron --batch-frames 400 --set embedding_width=4 encoder_width=8 speaker_width=2 prenet_width=4 "
+        "decoder_width=8 attention_width=4 postnet_width=4 postnet_layers=2",
     ),
     "fastspeech": (
         "train_tts",

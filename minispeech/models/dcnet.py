@@ -259,7 +259,7 @@ class DCNet(EmbeddingRNN):
 
         # The vectors are held as (B, D, N), since sums over a short last axis are several times slower.
         if self.harmonics:
-            grid, summary = self.harmonics.read(features, lengths)
+            grid, summary = self.harmonics(features, lengths)
             context = self._context(x, lengths, summary)
             vectors = self.harmonics.write(grid, context, lengths)
         else:
@@ -290,7 +290,7 @@ class DCNet(EmbeddingRNN):
 class Harmonics(nn.Module):
     """The spectrum as candidate pitches see it. One small kernel then serves every voice, high or low.
 
-    `read` probes each candidate's harmonics and the valleys between them. `write` gives each candidate and each
+    `forward` probes each candidate's harmonics and the valleys between them. `write` gives each candidate and each
     broad band a vector, and spreads those over the bins through learnt combs and triangles.
     """
 
@@ -299,7 +299,7 @@ class Harmonics(nn.Module):
     PROBES = 16  # one at every half of a harmonic
     BANDS = 24
     CORNER_HZ = 500  # the bands are evenly spaced on a scale that is linear below this and logarithmic above
-    CONVS = 2  # in `read`, and as many in `write`
+    CONVS = 2  # in `forward`, and as many in `write`
     SUMMARY_CHANNELS = 4  # of each candidate, for the recurrent layers
     COMPRESSION = 0.4  # the power of the magnitude that the probes read
 
@@ -328,7 +328,7 @@ class Harmonics(nn.Module):
         self.gate = nn.Linear(channels, dim)
         self.own = nn.Linear(channels, dim)
 
-    def read(self, features: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
+    def forward(self, features: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
         """Log magnitudes (B, T, F) -> the grid (B, T, P, C), and its summary (B, T, width)."""
         loudness = 2 * torch.exp(self.COMPRESSION * features) - 1.5  # about zero mean and unit spread
         probes = (loudness @ self.gather).unflatten(2, (-1, self.PROBES))  # (B, T, P, probes)

@@ -399,11 +399,12 @@ class DiffSpeech(FastSpeech):
         """As `FastSpeech`. With `diffusion` that part is frozen, and only the denoiser's term has a gradient."""
         if not diffusion:
             return super().forward(tokens, token_lengths, mels, *rest)
-        was_training = self.training
+        modes = {layer: layer.training for layer in self.modules()}
         self.eval()
         with torch.no_grad():
             losses, speech = super().forward(tokens, token_lengths, mels, *rest)
-        self.train(was_training)
+        for layer, training in modes.items():
+            layer.training = training
 
         # Algorithm 1: add noise to each real mel up to a random shallow step, and have the denoiser name the noise.
         x_0 = self._to_unit_range(mels)
