@@ -637,7 +637,7 @@ def cepstra_with_slopes(mels: Tensor, mask: Tensor, n_cepstra: int) -> Tensor:
     dct = torch.cos(torch.pi * bin_at.outer(torch.arange(n_cepstra)))  # (M, n_cepstra)
     cepstra = mels @ dct.to(mels)
 
-    weights = mask / mask.sum(1, keepdim=True)
+    weights = mask.to(mels) / mask.sum(1, keepdim=True)
     cepstra = (cepstra - weights.mT @ cepstra) * mask
     slopes = shifted(cepstra, -1) - shifted(cepstra, 1)
     features = torch.cat([cepstra, slopes], dim=2)
