@@ -59,7 +59,7 @@ def cost(name: str, model: Path, wave: np.ndarray) -> dict[str, float]:
         audio.write(path, wave, COST_RATE)
         command = [sys.executable, "-m", "minispeech", name, str(model), str(path)]
         if name != "spot":
-            command += ["--out", folder]
+            command += ["--out", f"{folder}/out"]
         if name == "convert":
             command += ["--speaker", Converter(model).speakers[0]]
         printed = subprocess.check_output([sys.executable, "-c", PEAK_OF_CHILD, *command], stderr=subprocess.DEVNULL)

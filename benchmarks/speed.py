@@ -33,6 +33,7 @@ from minispeech.vocode import Vocoder
 
 BUDGET = "--steps 20 --minutes 0.2"  # of each run
 TIMED_S = 2.0
+SPEECH_FRAMES = 2560  # in a batch of text to speech; at the papers' sizes one step takes a CPU over a minute
 CHUNK_SAMPLES = 1280  # 80 ms, which openWakeWord takes at a time
 Measure = tuple[str, dict[str, float]]  # what was measured, and its figures
 
@@ -83,6 +84,8 @@ def training(device: str, places: Places) -> Iterator[Measure]:
         figures = {}
         for preset in ("small", "paper"):
             command = f"{model.script} {BUDGET} --preset {preset} --device {device}"
+            if model.script.startswith("train_tts") and preset == "paper":
+                command += f" --batch-frames {SPEECH_FRAMES}"
             log = runs.train(command, places["root"] / f"{name}-{preset}", places)
             figures[preset] = runs.steps_per_second(log[len(log) // 2 :])
         yield f"{name}, steps a second", figures
