@@ -17,37 +17,37 @@ from minispeech.trainer import Trainer
 
 # Each preset's defaults for the flags. Its model's sizes are in models/cpc.py.
 RECIPES = {
-    "small": dict(
-        steps=12_000,
-        features="normalised",
-        batch_speakers=16,
-        batch_crops=1,
-        crop_frames=128,
-        predict_steps=3,
-        spare_steps=4,
-        negatives=0,
-        optimizer="soap",
-        beta2=0.98,
-        lr=3e-3,
-        validate_every=1000,
-    ),
-    "paper": dict(
-        steps=264_000,
-        features="upstream",
-        batch_speakers=8,
-        batch_crops=8,
-        crop_frames=140,
-        predict_steps=6,
-        negatives=17,
-        lr=4e-4,
-        warmup_steps=1800,
-        initial_lr=1e-5,
-        decay="milestones",
-        milestones=[0.909],
-        decay_factor=0.25,
-        clip_norm=0.0,
-        validate_every=6000,
-    ),
+    "small": {
+        "steps": 12_000,
+        "features": "normalised",
+        "batch_speakers": 16,
+        "batch_crops": 1,
+        "crop_frames": 128,
+        "predict_steps": 3,
+        "spare_steps": 4,
+        "negatives": 0,
+        "optimizer": "soap",
+        "beta2": 0.98,
+        "lr": 3e-3,
+        "validate_every": 1000,
+    },
+    "paper": {
+        "steps": 264_000,
+        "features": "upstream",
+        "batch_speakers": 8,
+        "batch_crops": 8,
+        "crop_frames": 140,
+        "predict_steps": 6,
+        "negatives": 17,
+        "lr": 4e-4,
+        "warmup_steps": 1800,
+        "initial_lr": 1e-5,
+        "decay": "milestones",
+        "milestones": [0.909],
+        "decay_factor": 0.25,
+        "clip_norm": 0.0,
+        "validate_every": 6000,
+    },
 }
 DEPARTURES = {
     "small": "a smaller encoder on a sphere, standardised and perturbed mels, every frame a negative, and SOAP",
@@ -83,29 +83,26 @@ def draw_units(trainer: Trainer, mels: Tensor, z: Tensor) -> None:
 
 def validate(trainer: Trainer, encoder: Encoder, criterion: CPCLoss, valid_set: CPCBatches) -> dict[str, Any]:
     """The losses and accuracy on the held-out crops, and how much of the codebook they use."""
-    n_codes = len(encoder.quantizer.embedding)
     rows = []
-    counts = []
-    for index, mels in enumerate(trainer.held_out(valid_set)):
+    units = []
+    for mels in trainer.held_out(valid_set):
         z, c, vq_loss, _ = encoder(mels)
         cpc_loss, accuracy = criterion(z, c, n_speakers=valid_set.n_speakers)
-        scores = dict(cpc_loss=cpc_loss, vq_loss=vq_loss, accuracy=accuracy.mean(), step_accuracy=accuracy)
+        scores = {"cpc_loss": cpc_loss, "vq_loss": vq_loss, "accuracy": accuracy.mean(), "step_accuracy": accuracy}
         rows.append((len(mels), scores))
-        units = encoder.quantizer.nearest(z).cpu()  # (B, T)
-        counts.append(units.flatten().bincount(minlength=n_codes).tolist())
-        if index == 0 and trainer.is_writer:
-            draw_units(trainer, mels, z)
+        units += encoder.quantizer.nearest(z).flatten().tolist()
+    if trainer.is_writer:
+        draw_units(trainer, mels, z)
 
     # The codebook's use is counted over all batches, of all ranks.
-    uses = torch.tensor(trainer.gather(counts)).sum(0)  # (n_codes,)
-    used = dict(perplexity=float(perplexity(uses)), codes_in_use=float(uses.count_nonzero()))
-    reachable = min(n_codes, int(uses.sum()) / 10)  # a small validation set cannot use them all
-    if trainer.progress > 0.1 and used["perplexity"] < COLLAPSED_SHARE * reachable:
-        trainer.say(
-            f"warning: the codebook is collapsing (perplexity {used['perplexity']:.0f} of {n_codes}); "
-            "lower --lr, or check the audio"
-        )
-    return trainer.mean(rows) | used
+    _, uses = torch.tensor(trainer.gather(units)).unique(return_counts=True)  # of each code that occurs
+    used = perplexity(uses).item()
+    n_codes = len(encoder.quantizer.embedding)
+    reachable = min(n_codes, uses.sum().item() / 10)  # a small validation set cannot use them all
+    if trainer.progress > 0.1 and used < COLLAPSED_SHARE * reachable:
+        remedy = "lower --lr, or check the audio"
+        trainer.say(f"warning: the codebook is collapsing (perplexity {used:.0f} of {n_codes}); {remedy}")
+    return {**trainer.mean(rows), "perplexity": used, "codes_in_use": float(len(uses))}
 
 
 @clean_exit()
@@ -120,26 +117,26 @@ def main(argv: list[str] | None = None) -> None:
         train, valid = clips.trainable(), load(valid_corpus, args.features, args.cache)
     else:
         train, valid = hold_out(clips, VALID_SHARE, at_most=MAX_VALID_CLIPS)
-    shape = dict(n_speakers=args.batch_speakers, n_crops=args.batch_crops, frames=args.crop_frames)
+    shape = {"n_speakers": args.batch_speakers, "n_crops": args.batch_crops, "frames": args.crop_frames}
     train_set = CPCBatches(train, **shape)
     valid_set = CPCBatches(valid, **shape, max_batches=MAX_VALID_BATCHES)
 
     # Model: the encoder, and the loss, which has weights of its own to predict each step ahead.
     model_config = run.model_config(Encoder, PRESETS, n_mels=FEATURES[args.features].n_mels)
-    loss_config = dict(
-        z_dim=model_config["z_dim"],
-        c_dim=model_config["c_dim"],
-        n_steps=args.predict_steps,
-        n_negatives=args.negatives,
-        spare=args.spare_steps,
-    )
+    loss_config = {
+        "z_dim": model_config["z_dim"],
+        "c_dim": model_config["c_dim"],
+        "n_steps": args.predict_steps,
+        "n_negatives": args.negatives,
+        "spare": args.spare_steps,
+    }
     encoder = Encoder(**model_config)
     criterion = CPCLoss(**loss_config)
-    model = nn.ModuleDict(dict(encoder=encoder, criterion=criterion))
+    model = nn.ModuleDict({"encoder": encoder, "criterion": criterion})
 
     # Trainer: it resumes or loads --init here. The config goes into each checkpoint, and may not change in a run.
-    data = dict(train=train.fingerprint(), valid=valid.fingerprint())
-    config = dict(model=model_config, loss=loss_config, features=args.features, data=data)
+    data = {"train": train.fingerprint(), "valid": valid.fingerprint()}
+    config = {"model": model_config, "loss": loss_config, "features": args.features, "data": data}
     trainer = run.trainer(model, run.optimizer(model), run.schedule(), config=config)
     trainer.say(f"the {args.preset} preset departs from the paper: {DEPARTURES[args.preset]}")
 

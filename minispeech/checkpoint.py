@@ -81,9 +81,10 @@ def _plain(value: Any) -> Any:
         return value.item()
     if isinstance(value, np.ndarray):
         return torch.tensor(value.copy())
-    if type(value) in (list, tuple):
-        return type(value)(map(_plain, value))
-    if type(value) is dict:
+    kind = type(value)
+    if kind in (list, tuple):
+        return kind(map(_plain, value))
+    if kind is dict:
         return {_plain(key): _plain(item) for key, item in value.items()}
     return value
 
@@ -112,7 +113,7 @@ def current(state: dict[str, Any], path: str | Path, task: str | None = None) ->
         raise CheckpointError(f"{path}: not one of our checkpoints; give a file such as RUN/best.pt")
     if task and state["task"] != task:
         raise CheckpointError(f"{path}: a {state['task']} checkpoint; this needs a {task} one")
-    state = {"flags": {}, "rows": {}, "extra": {}, "scores": {}} | state  # which a user may have stripped
+    state = {"flags": {}, "rows": {}, "extra": {}, "scores": {}, **state}  # which a user may have stripped
     with opening(path):
         if state["format"] > FORMAT:
             raise CheckpointError(f"{path}: format {state['format']} is newer than this version's {FORMAT}; upgrade")
@@ -138,12 +139,13 @@ def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
     for key in ("word_finder", "frozen_units", "data", "data_now"):  # the same corpus now has another digest
         config.pop(key, None)
     extra.pop("stock", None)  # excerpts of a keyword base's training speech
+    features = config.get("features")
     if task in ("tts", "vocoder", "vc"):
         names = {(16000, 1e-3): "16k", (22050, 1e-5): "hifigan", (24000, 1e-3): "ttslearn", (22050, 1e-6): "natspeech"}
-        flags["features"] = names[config["features"]["rate"], config["features"]["floor"]]
+        flags["features"] = names[features["rate"], features["floor"]]
     if task == "dcnet":
-        flags["rate"] = config["features"]["rate"]
-        config["model"] = {"denoise": False, "find_solos": False} | config["model"]
+        flags["rate"] = features["rate"]
+        config["model"] = {"denoise": False, "find_solos": False, **config["model"]}
     if flags.get("model") == "diffspeech":  # whose FastSpeech was an attribute
         for part in ("model", "rows"):
             state[part] = {name.removeprefix("auxiliary."): value for name, value in state[part].items()}
@@ -159,7 +161,7 @@ def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
         settings = {} if schedulers or any(rate.get("moved") for rate in rates) else {0: None}
         added = {"more_optimizers": [], "outside": [], "scaler": {}, "schedulers": schedulers, "settings": settings}
         state["trainer"] = {**added, **old, "log_bytes": math.inf}
-    return state | {"format": FORMAT, "config": config, "flags": flags}
+    return {**state, "format": FORMAT, "config": config, "flags": flags}
 
 
 # From a checkpoint to a model.

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from . import audio, checkpoint, pretrained
 from .data.corpus import Utterance, each_usable, read_corpus
@@ -34,16 +35,12 @@ def _with_neighbours(blocks: list[torch.Tensor]) -> Iterator[tuple[torch.Tensor,
     Unit t sees mel frames 2t - 1 to 2t + 2, so this gives the units of one pass over the whole recording. Every block
     but the last has an even number of frames. `blocks` is emptied on the way, to free its memory.
     """
-    before = blocks[0][:0]
+    before = nothing = torch.zeros(0)
     while blocks:
         mels = blocks.pop(0)
-        after = blocks[0][:2] if blocks else mels[:0]
-        padded = torch.cat([before, mels, after])
-        if len(padded) < 2:  # a recording of a few samples still gives one unit
-            yield torch.cat([padded, torch.zeros_like(padded)]), slice(0, 1)
-        else:
-            first = len(before) // 2
-            yield padded, slice(first, first + len(mels) // 2)
+        after = blocks[0][:2] if blocks else nothing
+        first = len(before) // 2
+        yield torch.cat([before, mels, after]), slice(first, first + len(mels) // 2)
         before = mels[-2:]
 
 
@@ -58,28 +55,29 @@ class UnitEncoder:
             if self._kind not in FEATURES:
                 raise KeyError(self._kind)
         self._device = device
-        self.codebook: np.ndarray = self._model.quantizer.embedding.cpu().numpy()
+        self.codebook: np.ndarray = self._model.quantizer.embedding.numpy(force=True)
 
     @torch.no_grad()
     def stream(
         self, waves: Iterable[np.ndarray], rate: int, *, context: bool = False, unquantized: bool = False
     ) -> Encoding:
         """Encode a recording that arrives in blocks. Only its mels and the result are ever held whole."""
-        rate = audio.as_rate(rate)
-        blocks = features(audio.mono_at(waves, rate, RATE), self._kind)
+        blocks = features(audio.mono_at(waves, audio.as_rate(rate), RATE), self._kind)
+        if len(blocks[0]) == 1:  # a recording of a few samples still gives one unit
+            blocks = [F.pad(blocks[0], (0, 0, 0, 1))]
 
         model = self._model
         units, contexts, continuous = [], [], []
         state = None  # of the recurrent network, carried from block to block
         for mels, own in _with_neighbours(blocks):
-            x = model.unquantized(mels.T[None].to(self._device))[:, own]  # (1, T, D)
-            ids = model.quantizer.nearest(x)  # (1, T)
-            units.append(ids[0].cpu().numpy())
+            (x,) = model.unquantized(mels.T[None].to(self._device))[:, own]  # (T, D)
+            ids = model.quantizer.nearest(x)  # (T,)
+            units.append(ids.numpy(force=True))
             if unquantized:
-                continuous.append(x[0].cpu().numpy())
-            if context and x.shape[1]:
+                continuous.append(x.numpy(force=True))
+            if context:
                 c, state = model.rnn(model.quantizer.embedding[ids], state)
-                contexts.append(c[0].cpu().numpy())
+                contexts.append(c.numpy(force=True))
 
         joined = np.concatenate(units)
         return Encoding(
@@ -104,7 +102,7 @@ def _tokens(items: Path, units: dict[str, np.ndarray], codebook: np.ndarray) -> 
     tokens = []
     missing = set()
     for number, line in enumerate(read_lines(items), 1):
-        if not line.strip() or line.lstrip().startswith("#"):
+        if line.lstrip()[:1] in ("", "#"):
             continue
         try:
             name, onset, offset, phone, previous, following, speaker = unicodedata.normalize("NFC", line).split()
@@ -115,9 +113,7 @@ def _tokens(items: Path, units: dict[str, np.ndarray], codebook: np.ndarray) -> 
             ) from None
         if name not in units:
             missing.add(name)
-            continue
-        ids = units[name][first:last]
-        if len(ids):
+        elif len(ids := units[name][first:last]):
             tokens.append((codebook[ids], phone, (previous, following), speaker))
     if not tokens:
         raise InputError(f"{items}: names none of the corpus's files; give the item file that belongs to it")
@@ -135,12 +131,14 @@ def evaluate(encoder: UnitEncoder, data: str | Path, items: str | Path | None = 
     corpus = read_corpus(data)
     units = {u.name: ids for u, ids in each_usable(corpus, encode)}
     joined = np.concatenate(list(units.values()))
-    scores: dict[str, Any] = dict(
-        bitrate=bitrate(joined, UNITS_PER_SECOND), codes_in_use=len(set(joined.tolist())), codes=len(encoder.codebook)
-    )
-    beside = Path(f"{corpus.root.resolve()}.item")
-    if items or beside.exists():
+    scores: dict[str, Any] = {
+        "bitrate": bitrate(joined, UNITS_PER_SECOND),
+        "codes_in_use": np.unique(joined).size,
+        "codes": len(encoder.codebook),
+    }
+    item_file = Path(items or f"{corpus.root.resolve()}.item")
+    if items or item_file.exists():
         by_stem = {Path(name).name: ids for name, ids in units.items()}
-        tokens = _tokens(Path(items or beside), by_stem | units, encoder.codebook)
-        scores |= dict(abx_across=abx_error(tokens, across=True), abx_within=abx_error(tokens, across=False))
+        tokens = _tokens(item_file, by_stem | units, encoder.codebook)
+        scores |= {"abx_across": abx_error(tokens, across=True), "abx_within": abx_error(tokens, across=False)}
     return scores

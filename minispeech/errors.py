@@ -1,5 +1,6 @@
 """How problems reach the user: one line on standard error, and no traceback."""
 
+import argparse
 import contextlib
 import importlib
 import os
@@ -18,7 +19,7 @@ EXTRAS = {
     "onnx": "onnx onnxscript onnxruntime",
     "text": "phonemizer espeakng-loader",
 }
-OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "Invalid buffer size")
+OUT_OF_MEMORY = ("MemoryError", "out of memory", "allocate memory", "not enough memory", "Invalid buffer size")
 
 omissions: list[str] = []  # what `left_out` has told of
 
@@ -76,11 +77,11 @@ def clean_exit() -> Iterator[None]:
     """Decorates a `main`, as `@clean_exit()`: bad input prints one line and exits 2, with no traceback."""
     try:
         yield
-    except (InputError, CheckpointError, OSError) as error:
+    except (InputError, CheckpointError, OSError, argparse.ArgumentTypeError) as error:
         say(f"error: {describe(error)}")
         raise SystemExit(2) from None
     except (MemoryError, RuntimeError) as error:  # off CUDA, torch has no class for this but only a message
-        if isinstance(error, RuntimeError) and not any(words in str(error) for words in OUT_OF_MEMORY):
+        if not any(words in repr(error) for words in OUT_OF_MEMORY):
             raise
         say("error: out of memory; use a smaller batch (--accumulate makes up for it), model or input")
         raise SystemExit(2) from None

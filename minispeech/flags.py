@@ -3,11 +3,11 @@
 import argparse
 import ast
 import json
-import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from . import pretrained
@@ -17,18 +17,19 @@ from .trainer import PRECISIONS, cannot_resume, find_run, join_ranks, on_first_r
 
 Recipes = Mapping[str, Mapping[str, Any]]  # "PRESET", "MODEL PRESET" or "init" -> flags by their argparse names
 
-BUDGET = {"epochs", "steps", "minutes"}
+LARGEST = 1e18  # of any number, so that it fits in 64 bits
+BUDGET = {"epochs": None, "steps": None, "minutes": None}
 DEMO_BUDGET = {"steps": None, "minutes": 1.0}
 FIXED = ("model", "preset", "init", "optimizer")  # in any run
-FOR_ONE_COMMAND = ("out", "resume", "validate_only")  # all other flags are remembered
+FOR_ONE_COMMAND = ("out", "resume", "validate_only", "set")  # the rest are remembered, and --set is in the config
 
 
-def number(kind: type, low: float, high: float = math.inf, *, above: bool = False) -> Callable[[str], Any]:
+def number(kind: type, low: float, high: float = LARGEST, *, above: bool = False) -> Callable[[str], Any]:
     """An argparse type for a finite number of `kind` (int or float), from `low` (or `above` it) to `high`."""
 
     def parse(text: str) -> Any:
         value = kind(text)
-        if not low <= value <= high or abs(value) >= 2**63 or (above and value == low):
+        if not low <= value <= high or (above and value == low):
             raise argparse.ArgumentTypeError(f"{text} must be {'above' if above else 'from'} {low:g}, up to {high:g}")
         return value
 
@@ -41,7 +42,7 @@ def device(name: str) -> str:
     try:
         torch.zeros(1, device=pick_device(name))
     except (RuntimeError, AssertionError, ImportError):
-        raise argparse.ArgumentTypeError(f"{name!r} is not available here; choose cpu, cuda, cuda:N or mps") from None
+        raise argparse.ArgumentTypeError(f"{name} is not available; give --device cpu, cuda, cuda:N or mps") from None
     return name
 
 
@@ -59,7 +60,7 @@ WHOLE = number(int, 0)
 POSITIVE = number(float, 0, above=True)
 SIZE = number(float, 0)
 SHARE = number(float, 0, 1)
-SETTINGS = dict[str, Any](type=setting, nargs="+")  # keywords of `add_argument`, for any number of NAME=VALUE
+SETTINGS: dict[str, Any] = {"type": setting, "nargs": "+"}  # keywords of `add_argument`, for any number of NAME=VALUE
 
 
 class _Store(argparse.Action):
@@ -75,7 +76,7 @@ def parser(description: str | None, monitor: str) -> argparse.ArgumentParser:
     """A parser of the shared flags, for a script to add its own to. `monitor` is the score that picks best.pt."""
     flags = argparse.ArgumentParser(description=description, usage="%(prog)s [FLAG ...]", allow_abbrev=False)
     flags.register("action", None, _Store)
-    switch = dict[str, Any](action=argparse.BooleanOptionalAction, default=False)
+    switch: dict[str, Any] = {"action": argparse.BooleanOptionalAction, "default": False}
 
     add = flags.add_argument  # --help leads with these, and with those that a script adds in the same way
     add("--data", type=Path, nargs="+", metavar="CORPUS", help="folders or lists of audio (default: the demo corpus)")
@@ -141,48 +142,53 @@ def parse(
     The `inherited` flags belong with the weights, so they come from --init too, and neither they nor the `fixed` ones
     may change in a run. `args.start` is the checkpoint that is resumed (`args.resuming`) or fine-tuned, if any.
     """
-    actions = {action.dest: action for action in flags._actions if action.dest != "help"}
-    defaults = {name: action.default for name, action in actions.items()}
-    for action in actions.values():
+    defaults = {action.dest: action.default for action in flags._actions if action.dest != "help"}
+    for action in flags._actions:
         _show_default(action, recipes)
         action.default = argparse.SUPPRESS  # so that parsing gives only what was typed
     typed = vars(flags.parse_args(argv))
     if typed.keys() & BUDGET:  # a budget replaces the whole of another
-        typed = dict.fromkeys(BUDGET) | typed
+        typed = BUDGET | typed
+    if "monitor" in typed:  # the direction of another score is not this one's
+        typed.setdefault("monitor_mode", None)
 
     # What is kept from the run that is resumed, or from --init.
-    command = defaults | typed
-    out = command["out"] or Path("runs", command.get("model") or task)
-    if not (command["out"] or command["data"]):
-        out = out.with_name(f"{out.name}-demo")
-    join_ranks(command["device"])
-    resumed, record = on_first_rank(find_run, out, command["resume"], task)
-    start = resumed or (command["init"] and pretrained.load(command["init"], task))
-    kept = {name: start["flags"][name] for name in (*inherited, "model") if start and name in start["flags"]}
-    if resumed:
-        kept = _remembered(resumed["flags"] | record.get("flags", {}), actions, defaults) | kept
+    command = argparse.Namespace(**defaults | typed)
+    name = getattr(command, "model", task)
+    out = command.out or Path("runs", name if command.data or command.resume else f"{name}-demo")
+    join_ranks(command.device)
+    resumed, record = on_first_rank(find_run, out, command.resume, task)
+    start = resumed or (command.init and pretrained.load(command.init, task))
+    saved = start["flags"] if start else {}
+    kept = {name: saved[name] for name in (*inherited, "model") if name in saved}
+    if resumed:  # `record` is config.json. It wins over the checkpoint, as it has the latest command and the paths.
+        kept = _remembered(flags, saved | record.get("flags", {}), {**defaults, **saved, **BUDGET}) | kept
     for name in [*inherited, *fixed, *FIXED] if resumed else inherited:
-        if name in typed and name in kept and as_text(typed[name]) != as_text(kept[name]):
-            change = f"--{name.replace('_', '-')} was {as_text(kept[name])}, is now {as_text(typed[name])}"
-            raise cannot_resume(out, [change]) if resumed else InputError(f"{command['init']}: {change}; leave it out")
+        if name in typed and name in kept:
+            was, now = as_text(kept[name]), as_text(typed[name])
+            if was != now:
+                change = f"--{name.replace('_', '-')} was {was}, is now {now}"
+                raise cannot_resume(out, [change]) if resumed else InputError(f"{command.init}: {change}; leave it out")
 
     # The recipe gives the rest.
-    chosen = defaults | kept | typed
-    recipe = dict(recipes[f"{chosen['model']} {chosen['preset']}" if "model" in chosen else chosen["preset"]])
-    if chosen["init"] and "preset" not in typed:
+    chosen = argparse.Namespace(**{**defaults, **kept, **typed})
+    model = getattr(chosen, "model", None)
+    recipe = dict(recipes[f"{model} {chosen.preset}" if model else chosen.preset])
+    follows_init = chosen.init and "preset" not in typed
+    if follows_init:
         recipe |= recipes.get("init", {})
-    if not chosen["data"]:
+    if not chosen.data:
         recipe |= DEMO_BUDGET
-    if chosen["epochs"]:
+    if chosen.epochs:
         recipe["validate_every"] = 0
-    if pick_device(chosen["device"]).type == "cuda":  # which makes batches faster than a worker would
+    if pick_device(device(chosen.device)).type == "cuda":  # which makes batches faster than a worker would
         recipe["workers"] = 0
-    settled = defaults | recipe | kept | typed | {"out": out}
-    if settled["tensorboard"]:
+    if chosen.tensorboard:
         optional("tensorboard", "tensorboard")
-    keeps_sizes = bool(resumed or (start and "preset" not in typed and settled.get("model") == kept.get("model")))
+    settled = {**defaults, **recipe, **kept, **typed, "out": out}
+    keeps_sizes = resumed or (follows_init and model == kept.get("model"))
     return argparse.Namespace(
-        **settled, settled=settled, task=task, start=start, resuming=bool(resumed), keeps_sizes=keeps_sizes
+        **settled, settled=settled, task=task, start=start, resuming=bool(resumed), keeps_sizes=bool(keeps_sizes)
     )
 
 
@@ -190,25 +196,28 @@ def as_text(value: Any) -> str:
     return json.dumps(value, default=str, ensure_ascii=False)
 
 
-def _remembered(
-    saved: Mapping[str, Any], actions: Mapping[str, argparse.Action], defaults: Mapping[str, Any]
-) -> dict[str, Any]:
-    """The flags of an earlier command, as parsing would give them. JSON has made text of the paths."""
-    flags = {name: value for name, value in saved.items() if name in actions and name not in FOR_ONE_COMMAND}
-    for name, value in flags.items():
-        if value is None:
-            flags[name] = defaults[name]
-        elif actions[name].type is Path:
-            flags[name] = list(map(Path, value)) if isinstance(value, list) else Path(value)
-    return flags
+def _remembered(flags: argparse.ArgumentParser, values: Mapping[str, Any], unset: Mapping[str, Any]) -> dict[str, Any]:
+    """The `values` of a run's flags, as parsing would give them. One that is None takes its value in `unset`."""
+    remembered = {}
+    for action in flags._actions:
+        name = action.dest
+        if name in values and name not in FOR_ONE_COMMAND:
+            value = unset[name] if values[name] is None else values[name]
+            if value and action.type is Path:  # JSON has made text of it
+                value = list(map(Path, np.ravel(value))) if action.nargs else Path(value)
+            remembered[name] = value
+    return remembered
 
 
 def _show_default(action: argparse.Action, recipes: Recipes) -> None:
     """Add to a flag's help the default that each recipe gives it."""
-    usual = {name: recipe.get(action.dest, action.default) for name, recipe in recipes.items() if name != "init"}
-    if action.dest in recipes.get("init", {}):
-        usual["--init"] = recipes["init"][action.dest]
-    shown = {str(value) for value in usual.values()}
-    if action.help and "(default" not in action.help and shown != {"None"}:
+    # "init" is laid over another recipe, so it has only its own.
+    usual = {
+        name: str(recipe.get(action.dest, action.default))
+        for name, recipe in recipes.items()
+        if name != "init" or action.dest in recipe
+    }
+    shown = set(usual.values())
+    if action.help and "(default" not in action.help and not shown <= {"None", argparse.SUPPRESS}:
         each = [f"{value} for {name}" for name, value in usual.items()]
         action.help += f" (default: {', '.join(each if len(shown) > 1 else shown)})"

@@ -32,43 +32,48 @@ class SOAP(torch.optim.Optimizer):
     RIDGE = 1e-9  # on the gram matrix at unit trace, which keeps it from being singular
 
     def __init__(self, groups: Any, lr: float, betas: tuple[float, float], eps: float, weight_decay: float) -> None:
-        defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, matrices=False)
-        super().__init__(groups, dict(defaults, fused=True))  # so that loading a state puts `step` on the device
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "matrices": False}
+        super().__init__(groups, {**defaults, "fused": True})  # so that loading a state puts `step` on the device
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """One update. `closure`, if given, computes the gradients first, and its loss is returned."""
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        with torch.no_grad():
-            for group in self.param_groups:
-                self._step_group(group)
+        loss = closure() if closure else None
+        for group in self.param_groups:
+            self._step_group(**group)
         return loss
 
-    def _step_group(self, group: dict[str, Any]) -> None:
-        parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
-        if not parameters:
-            return
-        states = [self.state[parameter] for parameter in parameters]
+    @torch.no_grad()
+    def _step_group(
+        self,
+        params: list[Tensor],
+        lr: float,
+        betas: tuple[float, float],
+        eps: float,
+        weight_decay: float,
+        matrices: bool,
+        **_: Any,
+    ) -> None:
+        weights: list[Any] = [weight for weight in params if weight.grad is not None]
+        states = [self.state[weight] for weight in weights]
 
         # Into each tensor's eigenbasis.
         gradients = []
-        for parameter, state in zip(parameters, states, strict=True):
-            gradient = self._as_matrix(parameter.grad) if group["matrices"] else parameter.grad
-            if not state:
-                state["count"] = 0  # on the host
-                state["step"] = gradient.new_zeros(())  # the same number on the device, for fused Adam
-                state["mean"] = gradient.new_zeros(gradient.shape)
-                state["square"] = gradient.new_zeros(gradient.shape)
+        for weight, state in zip(weights, states, strict=True):
+            gradient = weight.grad.flatten(1) if matrices else weight.grad  # (out, in)
+            if matrices and self._is_wide(weight):
+                gradient = gradient.T
+            if not state:  # `count` is on the host; `step` is the same number on the device, for fused Adam
+                mean = gradient.new_zeros(gradient.shape)
+                state.update(count=0, step=gradient.new_zeros(()), mean=mean, square=mean.clone())
             state["count"] += 1
-            if group["matrices"] and gradient.shape[1] <= self.MAX_SIDE:
+            if matrices and not self._is_wide(gradient):
                 self._follow_basis(gradient, state)
                 gradient = gradient @ state["basis"]
             gradients.append(gradient.contiguous())
 
         # Adam there. It moves these tensors from zero, so that they end as the updates.
         updates = [torch.zeros_like(gradient) for gradient in gradients]
+        beta1, beta2 = betas
         adam(
             params=updates,
             grads=gradients,
@@ -77,47 +82,42 @@ class SOAP(torch.optim.Optimizer):
             max_exp_avg_sqs=[],
             state_steps=[state["step"] for state in states],
             fused=True,
-            lr=group["lr"],
-            beta1=group["betas"][0],
-            beta2=group["betas"][1],
-            eps=group["eps"],
+            lr=lr,
+            beta1=beta1,
+            beta2=beta2,
+            eps=eps,
             weight_decay=0.0,
             amsgrad=False,
             maximize=False,
         )
 
         # And back, with decoupled weight decay.
-        kept = 1 - group["lr"] * group["weight_decay"]
-        for parameter, update, state in zip(parameters, updates, states, strict=True):
-            weight = parameter.contiguous()  # a copy only if it is channels-last, which has no view as a matrix
-            target = self._as_matrix(weight) if group["matrices"] else weight
+        for weight, update, state in zip(weights, updates, states, strict=True):
             if "basis" in state:
-                target.addmm_(update, state["basis"].T, beta=kept)
-            else:
-                torch.add(update, target, alpha=kept, out=target)
-            if weight is not parameter:
-                parameter.copy_(weight)
+                update = update @ state["basis"].T
+            if matrices and self._is_wide(weight):
+                update = update.T
+            torch.add(update.view_as(weight), weight, alpha=1 - lr * weight_decay, out=weight)
 
-    def _as_matrix(self, tensor: Tensor) -> Tensor:
-        """(out, in, ...) -> (rows, side), where `side` is the one to rotate."""
-        matrix = tensor.flatten(1)
-        return matrix.T if matrix.shape[1] > self.MAX_SIDE else matrix
+    def _is_wide(self, matrix: Tensor) -> bool:
+        """Whether the rows of a matrix (rows, ...) are too long to rotate."""
+        return matrix.numel() > len(matrix) * self.MAX_SIDE
 
     def _follow_basis(self, gradient: Tensor, state: dict[str, Any]) -> None:
         """Add a gradient (rows, side) to the gram matrix, and now and then find its eigenvectors anew."""
         count = state["count"]
-        side = gradient.shape[1]
+        _, side = gradient.shape
         if count == 1:
-            state["gram"] = gradient.new_zeros(side, side)
-            state["basis"] = torch.eye(side).to(gradient)
+            state.update(gram=gradient.new_zeros(side, side), basis=torch.eye(side).to(gradient))
+        gram = state["gram"]
         if count % 2 == 0 or count < self.REFRESH_STEPS:  # later, every other gradient is enough
-            state["gram"].addmm_(gradient.T, gradient, beta=self.GRAM_DECAY)
+            gram.addmm_(gradient.T, gradient, beta=self.GRAM_DECAY)
         if count % self.REFRESH_STEPS == 0 or count in self.EARLY_REFRESHES:
-            gram = state["gram"].cpu().double().nan_to_num()  # in float32 it can fail to converge
+            gram = gram.cpu().double().nan_to_num()  # in float32 it can fail to converge
             gram = gram / (gram.trace() + 1e-30) + self.RIDGE * torch.eye(side)
-            basis = torch.linalg.eigh(gram).eigenvectors.to(gradient).contiguous()
-            state["mean"] = state["mean"] @ (state["basis"].T @ basis)  # the squares keep their sorted places
-            state["basis"] = basis
+            basis = torch.linalg.eigh(gram).eigenvectors.to(gradient)
+            rotation = state["basis"].T @ basis
+            state.update(mean=state["mean"] @ rotation, basis=basis)  # the squares keep their sorted places
 
 
 def make_optimizer(
@@ -138,18 +138,19 @@ def make_optimizer(
         tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
         matrices = {w for w in weights if w.ndim > 1 and min(w.shape[:2]) >= MIN_MATRIX_SIDE} - tables
         groups = [
-            dict(params=[w for w in weights if w in matrices], matrices=True),
-            dict(params=[w for w in weights if w not in matrices], weight_decay=0.0),
+            {"params": [w for w in weights if w in matrices], "matrices": True},
+            {"params": [w for w in weights if w not in matrices], "weight_decay": 0.0},
         ]
         return SOAP(groups, lr=lr, betas=(momentum, beta2), eps=eps, weight_decay=weight_decay)
-    if name in ("adam", "adamw"):
-        kind = torch.optim.Adam if name == "adam" else torch.optim.AdamW
-        return kind(weights, lr=lr, betas=(momentum, beta2), eps=eps, weight_decay=weight_decay, fused=True)
-    if name == "sgd":
-        return torch.optim.SGD(weights, lr, momentum=momentum, weight_decay=weight_decay, fused=True)
-    if name == "rmsprop":  # torch has no fused one
-        return torch.optim.RMSprop(weights, lr, momentum=momentum, weight_decay=weight_decay)
-    raise ValueError(f"unknown optimiser {name!r}; choose from {', '.join(OPTIMIZERS)}")
+    moments = {"betas": (momentum, beta2), "eps": eps, "fused": True}
+    kinds: dict[str, tuple[Any, dict[str, Any]]] = {
+        "adam": (torch.optim.Adam, moments),
+        "adamw": (torch.optim.AdamW, moments),
+        "sgd": (torch.optim.SGD, {"momentum": momentum, "fused": True}),
+        "rmsprop": (torch.optim.RMSprop, {"momentum": momentum}),  # torch has no fused one
+    }
+    kind, options = kinds[name]
+    return kind(weights, lr, weight_decay=weight_decay, **options)
 
 
 def make_schedule(
@@ -166,19 +167,15 @@ def make_schedule(
     first. The rate is then multiplied by `factor` at each of `milestones` (shares of the budget) or each
     `every_steps`, or follows half a cosine down to 1%.
     """
-    if decay not in DECAYS:
-        raise ValueError(f"unknown decay {decay!r}; choose from {', '.join(DECAYS)}")
 
     def multiplier(step: int, spent: float) -> float:
         warm = min(1.0, max((step + 1) / max(warmup_steps, 1), WARMUP_SHARES * spent))
-        warm = initial + (1 - initial) * warm
-        if decay == "cosine":
-            return warm * (COSINE_FLOOR + (1 - COSINE_FLOOR) * math.cos(math.pi / 2 * spent) ** 2)
-        if decay == "milestones":
-            passed = [share for share in milestones if spent >= share]
-            return warm * factor ** len(passed)
-        if decay == "step":
-            return warm * factor ** (step // every_steps)
-        return warm
+        decayed = {
+            "constant": 1,
+            "milestones": factor ** sum(spent >= share for share in milestones),
+            "step": factor ** (step // every_steps),
+            "cosine": COSINE_FLOOR + (1 - COSINE_FLOOR) * math.cos(math.pi / 2 * spent) ** 2,
+        }
+        return (initial + (1 - initial) * warm) * decayed[decay]
 
     return multiplier

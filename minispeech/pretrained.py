@@ -1,7 +1,7 @@
 """Open any weights that a user may name: our checkpoints, the word "shipped", or files of the projects we replace."""
 
+import fnmatch
 import pickle
-import re
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from .errors import InputError
 
 WEIGHTS = Path(__file__).parent / "weights"
 SHIPPED = {"tts": "tts.pt", "vocoder": "vocoder-16k.pt", "kws": "kws-base.pt"}  # by task
+UNTRAINED = {"format": checkpoint.FORMAT, "step": 0}  # by us
 RNN_BY_GATES = {4: "lstm", 3: "gru", 1: "rnn"}
 
 
@@ -24,47 +25,46 @@ def load(path: str | Path, task: str | None = None) -> dict[str, Any]:
             raise InputError(f"shipped: we ship weights for {', '.join(SHIPPED)}; give a file such as RUN/best.pt")
         path = WEIGHTS / SHIPPED[task]
     state = checkpoint.read(path)
-    empty = {"format": checkpoint.FORMAT, "step": 0}
-    if "encoder" in state:
-        with checkpoint.opening(path):
-            state = empty | _from_vq_cpc(state)
-    elif "embed.weight" in state:
-        with checkpoint.opening(path):
-            state = empty | _from_deep_clustering(state)
-        state["model"] |= _read_cmvn(Path(path).with_name("cmvn.dict"), state["config"]["model"]["n_bins"])
+    with checkpoint.opening(path):
+        if "encoder" in state:
+            state = _from_vq_cpc(state)
+        elif "embed.weight" in state:
+            state = _from_deep_clustering(state, path)
     return checkpoint.current(state, path, task)
 
 
 def _from_vq_cpc(state: dict[str, Any]) -> dict[str, Any]:
     weights = {}
     for name, tensor in state["encoder"].items():
-        name = re.sub(r"^encoder\.", "layers.", name).replace("codebook.", "quantizer.")
+        name = name.replace("encoder.", "layers.").replace("codebook.", "quantizer.")
         weights[f"encoder.{name}"] = tensor
     weights |= {f"criterion.{name}": tensor for name, tensor in state.get("cpc", {}).items()}
     channels, n_mels, _ = weights["encoder.conv.weight"].shape
     n_codes, z_dim = weights["encoder.quantizer.embedding"].shape
     _, c_dim = weights["encoder.rnn.weight_hh_l0"].shape
-    model = dict(n_mels=n_mels, channels=channels, n_codes=n_codes, z_dim=z_dim, c_dim=c_dim)
-    features = {"features": "upstream"}
-    return dict(task="cpc", config={"model": model, **features}, flags=features, model=weights)
+    model = {"n_mels": n_mels, "channels": channels, "n_codes": n_codes, "z_dim": z_dim, "c_dim": c_dim}
+    flags = {"features": "upstream"}
+    return {**UNTRAINED, "task": "cpc", "config": {"model": model, **flags}, "flags": flags, "model": weights}
 
 
-def _from_deep_clustering(weights: dict[str, Any]) -> dict[str, Any]:
+def _from_deep_clustering(weights: dict[str, Any], path: str | Path) -> dict[str, Any]:
     gate_rows, hidden = weights["rnn.weight_hh_l0"].shape
     _, n_bins = weights["rnn.weight_ih_l0"].shape
-    model = dict(
-        n_bins=n_bins,
-        hidden=hidden,
-        rnn=RNN_BY_GATES[gate_rows // hidden],
-        embedding_dim=len(weights["embed.bias"]) // n_bins,
-        layers=sum(bool(re.fullmatch(r"rnn\.weight_hh_l\d+", name)) for name in weights),
-        bidirectional="rnn.weight_hh_l0_reverse" in weights,
-    )
+    model = {
+        "n_bins": n_bins,
+        "hidden": hidden,
+        "rnn": RNN_BY_GATES[gate_rows // hidden],
+        "embedding_dim": len(weights["embed.bias"]) // n_bins,
+        "layers": len(fnmatch.filter(weights, "rnn.weight_hh_l*[0-9]")),
+        "bidirectional": "rnn.weight_hh_l0_reverse" in weights,
+        "denoise": False,
+        "find_solos": False,
+    }
     n_fft = 2 * (n_bins - 1)
-    features = dict(rate=8000, n_fft=n_fft, hop=n_fft // 4, normalise=False)
-    model |= {"denoise": False, "find_solos": False}
-    config = dict(model=model, features=features, n_speakers=2, loss="classic", silence_db=40.0, passes=1)
-    return dict(task="dcnet", config=config, flags={"rate": 8000}, model=weights)
+    features = {"rate": 8000, "n_fft": n_fft, "hop": n_fft // 4, "normalise": False}
+    config = {"model": model, "features": features, "n_speakers": 2, "loss": "classic", "silence_db": 40.0, "passes": 1}
+    weights |= _read_cmvn(path, n_bins)
+    return {**UNTRAINED, "task": "dcnet", "config": config, "flags": {"rate": 8000}, "model": weights}
 
 
 class _Inert:
@@ -84,18 +84,18 @@ class _InertUnpickler(pickle.Unpickler):
         return _Inert
 
 
-def _read_cmvn(path: Path, n_bins: int) -> dict[str, Tensor]:
-    """Each bin's mean and deviation, from deep clustering's pickle of two arrays."""
+def _read_cmvn(path: str | Path, n_bins: int) -> dict[str, Tensor]:
+    """Each bin's mean and deviation, from the pickle of two arrays beside deep clustering's weights at `path`."""
     statistics = {}
     try:
-        with path.open("rb") as file:
+        with Path(path).with_name("cmvn.dict").open("rb") as file:
             arrays = _InertUnpickler(file, encoding="bytes").load()
         for name in ("mean", "std"):
             *_, dtype, _, data = arrays[name].state
             if isinstance(data, _Inert):  # protocol 2 spells bytes as a call that encodes text
                 data = data.arguments[0].encode("latin1")
-            kind = {"f4": np.float32, "f8": np.float64}[dtype.arguments[0]]
-            statistics[name] = torch.tensor(np.frombuffer(data, kind)).float().view(n_bins)
+            values = np.frombuffer(data, dtype.arguments[0])  # which refuses a type that holds objects
+            statistics[name] = torch.tensor(values, dtype=torch.float32).view(n_bins)
     except Exception as error:  # a damaged pickle can raise anything
-        raise InputError(f"{path}: cannot read {n_bins} means and deviations ({error}); put upstream's there") from None
+        raise InputError(f"{path}: needs a cmvn.dict of {n_bins} bins ({error}); put upstream's beside it") from None
     return statistics

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from types import NoneType
 from typing import Any
 
 import torch
@@ -23,6 +24,8 @@ from .trainer import Trainer, pick_device
 # The endings of the scores' names for which higher is better, and for which lower is.
 RISING = ("accuracy", "si_sdri", "alignment", "perplexity", "codes_in_use")
 FALLING = ("loss", "error", "spectral", "miss_percent")
+# What --set takes for a keyword, where that is more than its default's type.
+SETTABLE_AS: dict[type, Any] = {float: (int, float), tuple: (tuple, list), NoneType: object}
 TRAINER_FLAGS = """out task epochs steps minutes device precision accumulate clip_norm clip_value seed deterministic
     workers validate_every validate_only monitor save_every log_every keep resume tensorboard""".split()
 
@@ -30,9 +33,10 @@ TRAINER_FLAGS = """out task epochs steps minutes device precision accumulate cli
 class Run:
     """One training command, made from the result of `flags.parse`. Making it seeds torch.
 
-    `start` is the checkpoint of the run that is being resumed, or else that of --init, or else None, and `inherited` is
-    its config. `resuming` tells the first case from the others. `data_device` is where to make batches that are
-    computed: a CUDA GPU, unless workers make them.
+    `start` is the checkpoint of the run that is being resumed, or else that of --init, or else None. A script may put
+    shipped weights in `args.start` first, as train_kws.py does. `inherited` is the config of `start`, and `resuming`
+    tells the first case from the others. `data_device` is where to make batches that are computed: a CUDA GPU, unless
+    workers make them.
     """
 
     def __init__(self, args: argparse.Namespace) -> None:
@@ -64,14 +68,14 @@ class Run:
         A resumed run has its own in place of the preset's. So has --init, unless --preset is given.
         """
         args = self._args
-        keywords = [one for kind in model.__mro__ for one in inspect.signature(kind).parameters.values()][::-1]
+        keywords = [one for kind in reversed(model.__mro__) for one in inspect.signature(kind).parameters.values()]
         defaults = {one.name: one.default for one in keywords if one.default is not one.empty}
-        config = defaults | dict(self.inherited["model"] if args.keeps_sizes else presets[args.preset])
+        config = {**defaults, **(self.inherited["model"] if args.keeps_sizes else presets[args.preset])}
         for name, value in args.set:
             if name not in defaults or name in from_data:
                 raise InputError(f"--set {name}: unknown, or the data decide it; choose from {', '.join(defaults)}")
-            kind = int | float if isinstance(defaults[name], float) else type(defaults[name])
-            if defaults[name] is not None and not isinstance(value, kind):
+            kind = type(defaults[name])
+            if not isinstance(value, SETTABLE_AS.get(kind, kind)):
                 raise InputError(f"--set {name}={value}: give a value like the present one, {config[name]!r}")
             config[name] = value
         config |= from_data
@@ -85,14 +89,20 @@ class Run:
     def optimizer(self, model: nn.Module, **changes: Any) -> torch.optim.Optimizer:
         """The optimiser that the flags ask for. `changes` are keywords of `optim.make_optimizer`."""
         args = self._args
-        options = dict(lr=args.lr, momentum=args.momentum, beta2=args.beta2, weight_decay=args.weight_decay)
+        options = {"lr": args.lr, "momentum": args.momentum, "beta2": args.beta2, "weight_decay": args.weight_decay}
         return make_optimizer(model, args.optimizer, eps=args.eps, **options | changes)
 
     def schedule(self, **changes: Any) -> Callable[[int, float], float]:
         """The schedule that the flags ask for. `changes` are keywords of `optim.make_schedule`."""
         args = self._args
-        options = dict(decay=args.decay, warmup_steps=args.warmup_steps, initial=args.initial_lr / args.lr)
-        options |= dict(factor=args.decay_factor, milestones=args.milestones, every_steps=args.decay_every)
+        options = {
+            "decay": args.decay,
+            "warmup_steps": args.warmup_steps,
+            "initial": args.initial_lr / args.lr,
+            "factor": args.decay_factor,
+            "milestones": args.milestones,
+            "every_steps": args.decay_every,
+        }
         return make_schedule(**options | changes)
 
     def trainer(

@@ -54,7 +54,7 @@ PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 MAKING, TRAINING, VALIDATING, LOADING = 1, 2, 3, 4  # the purposes of random numbers
 SANITY_BATCHES = 2  # validated before the first step
 MAX_SKIPS = 25  # in a row; more than the halvings that take fp16's loss scale from its start to 1
-NUMBERED = "step-????????*.pt"
+NUMBERED = "step-[0-9][0-9][0-9][0-9][0-9][0-9][0-9][0-9].pt"  # and not a copy that the user has named
 RUN_FILES = ("config.json", "log.jsonl", "best.pt", NUMBERED, "samples/*")
 _END = object()
 HAND_IT_OVER = "give the scheduler as the Trainer's `schedule`, and do not step it yourself"
@@ -113,7 +113,7 @@ class Trainer:
 
         # What a script may read.
         self.device = join_ranks(device)
-        self.rank, self.world = _rank_and_world()
+        self.rank, self.world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         self.is_writer = self.rank == 0 and not validate_only
         self.out = Path(out)
         self.extra: dict[str, Any] = {}
@@ -123,8 +123,8 @@ class Trainer:
 
         # The model. Checkpoints have its plain keys, so we hold it without torch.compile's or DDP's wrapper.
         model = getattr(model, "_orig_mod", model)
-        self.model = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
-        self.model.to(self.device)
+        model = model.module if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)) else model
+        self.model: nn.Module = getattr(model, "_orig_mod", model).to(self.device)
         if not self.model.training:  # otherwise a submodule that was put in evaluation mode stays so
             self.model.train()
 
@@ -158,6 +158,7 @@ class Trainer:
         self._elapsed_s = 0.0
         self._best = math.inf  # the monitored score times its sign
         self._waiting, self._is_finite = self._optimizers, True  # for their turn in this update; and how it has gone
+        self._closes_update = True  # whether the latest batch is the last of its update
         self._skips = 0  # updates in a row that were not finite
         self._signal = 0  # the one that asked us to stop
         self._unsaved = False  # the weights are whole, and newer than last.pt
@@ -206,7 +207,7 @@ class Trainer:
         """This rank's share of what is left of the epoch, on the device. All but a loader are shuffled."""
         epoch = self.epoch
         for index, batch, is_last in self._shuffled(source) if _is_indexed(source) else self._loaded(source):
-            if index % self._accumulate == 0:
+            if self._closes_update:  # so this batch opens the next
                 self._update_began = time.monotonic()
                 self._buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
             self._closes_update = is_last or (index + 1) % self._accumulate == 0
@@ -268,8 +269,8 @@ class Trainer:
         """This rank's share of the validation batches, the same each time, in evaluation mode with no gradients."""
         at_most = None if self.steps_done or self._validate_only else SANITY_BATCHES
         indices = range(self.rank, operator.length_hint(source), self.world)
-        keys = ((index, 0, 1.0, (0, VALIDATING, 0, index)) for index in indices)
-        batches = (_make(source, key) for key in keys) if _is_indexed(source) else self._read(source, epoch=0)
+        made = (_make(source, (index, 0, 1.0, (0, VALIDATING, 0, index))) for index in indices)
+        batches = made if _is_indexed(source) else self._read(source, epoch=0)
 
         self._share(self.model.buffers())  # batch statistics differ between ranks; score those that get saved
         modes = {module: module.training for module in self.model.modules()}
@@ -302,7 +303,7 @@ class Trainer:
         """Log a validation's scores, and save; to `best.pt` too if the monitored one is the best so far."""
         scores = _as_json(scores)
         score = scores.get(self._monitor)
-        if not isinstance(score, int | float):
+        if not isinstance(score, (int, float)):
             raise CheckpointError(f"cannot monitor {self._monitor!r}; the validation's scores are {list(scores)}")
         self.validation_due = False
         if self._validate_only and self.rank == 0:
@@ -365,11 +366,12 @@ class Trainer:
     def _close_update(self, epoch: int, cursor: int) -> None:
         """Every optimiser has had its turn. `epoch` and `cursor` are where the run then stands."""
         self.steps_done += 1
-        self._skips = 0 if self._is_finite else self._skips + 1
-        if self._skips:
-            self.say(f"warning: step {self.steps_done} skipped, as its loss or a gradient is not finite")
-        else:
+        if self._is_finite:
+            self._skips = 0
             self._buffers = []
+        else:
+            self._skips += 1
+            self.say(f"warning: step {self.steps_done} skipped, as its loss or a gradient is not finite")
         self._undo_forward_passes()
         self._scaler.update()
         self._step_schedulers("step", self.steps_done)
@@ -379,7 +381,7 @@ class Trainer:
         # All ranks decide on the same facts: the latest clock, and any rank's signal.
         clocks, signals = zip(*_gather([(time.monotonic() - self._clock_zero, self._signal)]), strict=True)
         self._elapsed_s, self._signal_agreed = max(clocks), max(signals)
-        self.validation_due = _is_turn(self.steps_done, self._validate_every) or self.validation_due
+        self.validation_due |= _is_turn(self.steps_done, self._validate_every)
         self._move_to(epoch, cursor)
         if self._skips >= MAX_SKIPS or (self._skips == self.steps_done and self._spent() >= 1):
             self._unsaved = False  # these weights give no finite loss, so last.pt is better as it is
@@ -455,7 +457,7 @@ class Trainer:
 
     def _read(self, loader: Any, epoch: int) -> Iterator[Any]:
         """A loader's batches, with its shuffling and its random transforms seeded."""
-        parts = [getattr(loader, name, None) for name in ("batch_sampler", "sampler", "dataset")]
+        parts: list[Any] = [getattr(loader, name, None) for name in ("batch_sampler", "sampler", "dataset")]
         sharded = [part for part in (*parts, getattr(parts[0], "sampler", None)) if hasattr(part, "set_epoch")]
         if self.world > 1 and not sharded:
             raise ValueError(
@@ -475,8 +477,9 @@ class Trainer:
 
     def _share(self, tensors: Iterable[Tensor]) -> None:
         """Give every rank the values that rank 0 has."""
-        for tensor in tensors if self.world > 1 else ():
-            dist.broadcast(tensor.data, 0)
+        if self.world > 1:
+            for tensor in tensors:
+                dist.broadcast(tensor.data, 0)
 
     # The run folder. Rank 0 alone touches it, so the ranks need no shared file system.
 
@@ -484,8 +487,8 @@ class Trainer:
         saved = state["trainer"]
         if self._validate_only:
             state["config"].pop("data", None)  # other data may be scored
-        was = state["config"] | {"optimizer": saved["optimizer"]}
-        changes = differences(was, self._header["config"] | {"optimizer": self._optimizer_name})
+        changes = differences(state["config"], self._header["config"])
+        changes += differences(saved["optimizer"], self._optimizer_name, "optimizer.")
         new_settings = differences(saved["settings"], self._settings, "the optimiser's group ")
         if saved["schedulers"]:  # whose state would bring back the old rate
             changes += new_settings
@@ -496,10 +499,10 @@ class Trainer:
 
         # The optimisers' moments always come back. So do their rates, unless new ones were given.
         for optimizer, old in zip(self._optimizers, [state["optimizer"], *saved["more_optimizers"]], strict=True):
-            given = {"param_groups": optimizer.state_dict()["param_groups"]}
+            given = optimizer.state_dict()
             optimizer.load_state_dict(old)  # which refuses other groups of parameters
             if new_settings:
-                optimizer.load_state_dict(old | given)
+                optimizer.load_state_dict({**given, "state": old["state"]})
         count = state["step"] if self._schedule_unit == "step" else saved["epoch"]
         for scheduler, old in itertools.zip_longest(self._schedulers, saved["schedulers"]):
             scheduler.load_state_dict(old or scheduler.state_dict() | {"last_epoch": count})  # if the script stepped it
@@ -522,7 +525,7 @@ class Trainer:
         with contextlib.closing(checkpoint.lock(self.out / ".lock")):
             for path in self.out.glob("best.pt"):
                 self._best = self._sign * checkpoint.load(path)["scores"].get(self._monitor, self._sign * math.inf)
-            self._record = json.dumps(self._header | {"started": time.time(), **notes}, indent=1, default=str)
+            self._record = json.dumps({**self._header, "started": time.time(), **notes}, indent=1, default=str)
             with checkpoint.replacing(self.out / "config.json") as temporary:
                 temporary.write_text(self._record)
             with self._log.open("a") as file:
@@ -573,29 +576,30 @@ class Trainer:
             return
         self._check_owner()
         first, *more = (optimizer.state_dict() for optimizer in self._optimizers)
-        trainer = dict(
-            optimizer=self._optimizer_name,
-            more_optimizers=more,
-            settings=self._settings,
-            schedulers=[scheduler.state_dict() for scheduler in self._schedulers],
-            scaler=self._scaler.state_dict(),
-            outside=self._outside,
-            epoch=self.epoch,
-            cursor=self._cursor,
-            elapsed_s=self._elapsed_s,
-            progress=self.progress,
-            log_bytes=self._log_bytes,
-            validation_due=self.validation_due,
-        )
-        state = self._header | dict(
-            format=checkpoint.FORMAT,
-            step=self.steps_done,
-            model=self.model.state_dict(),
-            extra=self.extra,
-            scores=scores or {},
-            optimizer=first,
-            trainer=trainer,
-        )
+        trainer = {
+            "optimizer": self._optimizer_name,
+            "more_optimizers": more,
+            "settings": self._settings,
+            "schedulers": [scheduler.state_dict() for scheduler in self._schedulers],
+            "scaler": self._scaler.state_dict(),
+            "outside": self._outside,
+            "epoch": self.epoch,
+            "cursor": self._cursor,
+            "elapsed_s": self._elapsed_s,
+            "progress": self.progress,
+            "log_bytes": self._log_bytes,
+            "validation_due": self.validation_due,
+        }
+        state = {
+            **self._header,
+            "format": checkpoint.FORMAT,
+            "step": self.steps_done,
+            "model": self.model.state_dict(),
+            "extra": self.extra,
+            "scores": scores or {},
+            "optimizer": first,
+            "trainer": trainer,
+        }
         # The best goes first: a run killed in between repeats this validation and writes the same file.
         if signed_score < self._best:
             checkpoint.save(state, self.out / "best.pt")
@@ -618,19 +622,18 @@ class Trainer:
     def _write_log(self, split: str, values: Mapping[str, Any]) -> None:
         if not self.is_writer:
             return
-        where = dict(split=split, step=self.steps_done, epoch=self.epoch, seconds=round(self._elapsed_s, 1))
+        where = {"split": split, "step": self.steps_done, "epoch": self.epoch, "seconds": round(self._elapsed_s, 1)}
         with self._may_fail(), self._log.open("a") as file:
             print(_json_line({**where, **values, **where}), file=file)  # no value may replace those four
             self._log_bytes = file.tell()
         line = f"{split} step {self.steps_done}  {self._spent():.0%}"
         for name, value in values.items():
-            if isinstance(value, int | float):
+            if isinstance(value, (int, float)):
                 line += f"  {name} {value:.4g}"
                 if self._board:
                     self._board.add_scalar(f"{split}/{name}", value, self.steps_done)
+                    self._board.flush()
         self.say(line)
-        if self._board:
-            self._board.flush()
 
     @contextlib.contextmanager
     def _may_fail(self) -> Iterator[None]:
@@ -645,27 +648,39 @@ class Trainer:
 
 
 def find_run(out: Path, resume: str | Path | None, task: str) -> tuple[dict[str, Any] | None, dict[str, Any]]:
-    """The checkpoint that a run in `out` goes on from, if any, and the folder's config.json.
+    """The checkpoint that a run in `out` goes on from, if any, and the config.json of the run that wrote it.
 
     A run replaces files by name, so a folder in which those are not a run's is refused.
     """
-    record, last = {}, out / "last.pt"
-    with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
-        record = dict(json.loads((out / "config.json").read_bytes()))
-    has_last = last.exists()
-    if not record.keys() >= {"task", "config", "rows"}:
-        for path in itertools.chain(*map(out.glob, ["config.json"] if has_last else RUN_FILES)):
+    last = out / "last.pt"
+    if not _read_record(out):
+        for path in _found(out, ["config.json"] if last.exists() else RUN_FILES):
             raise CheckpointError(f"{path}: no run wrote it, and one would replace it; move it or train elsewhere")
-    if resume and has_last and Path(resume).resolve().parent != out.resolve():
-        raise CheckpointError(f"{out}: holds a run already; leave out --resume to go on with it, or choose another")
-    if not (resume or has_last):
-        for path in (*out.glob(NUMBERED), *out.glob("best.pt")):
-            raise CheckpointError(f"{out}: has no last.pt; go on with --resume {path}, or choose another folder")
+    source = Path(resume or last)
+    for path in _found(out, ["last.pt", NUMBERED, "best.pt"]):
+        if source.parent.resolve() != out.resolve():
+            raise CheckpointError(f"{out}: holds a run already; leave out --resume to go on with it, or choose another")
+        if not source.exists():
+            raise CheckpointError(f"{source}: no such file; go on with --resume {path}, or choose another folder")
+    if not (resume or last.exists()):
         return None, {}
-    state = checkpoint.load(resume or last, task)
+    state = checkpoint.load(source, task)
     if "trainer" not in state:
-        raise CheckpointError(f"{resume or out}: holds weights but no training state; use --init, and another --out")
-    return state, record
+        raise CheckpointError(f"{source}: holds weights but no training state; use --init, and another --out")
+    return state, _read_record(source.parent)
+
+
+def _read_record(folder: Path) -> dict[str, Any]:
+    """The folder's config.json, if a run wrote it."""
+    with contextlib.suppress(FileNotFoundError, ValueError, AttributeError):
+        record = json.loads((folder / "config.json").read_bytes())
+        if record.keys() >= {"task", "config", "rows"}:
+            return record
+    return {}
+
+
+def _found(folder: Path, patterns: Iterable[str]) -> list[Path]:
+    return [path for pattern in patterns for path in folder.glob(pattern)]
 
 
 def differences(old: Any, new: Any, name: str = "") -> list[str]:
@@ -695,7 +710,7 @@ def join_ranks(name: str) -> torch.device:
     device = pick_device(name)
     if device.type == "cuda":
         torch.cuda.set_device(device)  # NCCL refuses two ranks on one GPU
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+    if os.getenv("WORLD_SIZE", "1") != "1" and not dist.is_initialized():
         patience = datetime.timedelta(hours=24)  # a rank may wait while another machine decodes the corpus
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=patience)
         atexit.register(dist.destroy_process_group)
@@ -706,7 +721,7 @@ def join_ranks(name: str) -> torch.device:
 def on_first_rank(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call `function` on rank 0 alone, and give its result, or raise its error, on every rank."""
     try:
-        own = [function(*arguments)] if _rank_and_world()[0] == 0 else []
+        own = [] if dist.is_initialized() and dist.get_rank() else [function(*arguments)]
     except (CheckpointError, OSError) as error:
         own = [error]
     (result,) = _gather(own)
@@ -715,14 +730,12 @@ def on_first_rank(function: Callable[..., Any], *arguments: Any) -> Any:
     return result
 
 
-def _rank_and_world() -> tuple[int, int]:
-    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-
-
 def _gather(items: Iterable[Any]) -> list[Any]:
-    everyone = [list(items)] * _rank_and_world()[1]
-    if len(everyone) > 1:
-        dist.all_gather_object(everyone, everyone[0])
+    own = list(items)
+    if not dist.is_initialized():
+        return own
+    everyone = [own] * dist.get_world_size()
+    dist.all_gather_object(everyone, own)
     return sum(everyone, [])
 
 
@@ -767,7 +780,7 @@ def _moved(batch: Any, target: torch.device | torch.dtype) -> Any:
     """Call `to` on all in a batch that has it, through tuples, lists and dicts, which keep their type."""
     if hasattr(batch, "to"):
         return batch.to(target)
-    if isinstance(batch, tuple | list):
+    if isinstance(batch, (tuple, list)):
         return getattr(batch, "_make", type(batch))(_moved(part, target) for part in batch)
     if isinstance(batch, dict):
         batch = copy.copy(batch)

@@ -132,3 +132,47 @@ def test_the_last_line_is_quoted_for_the_systems_shell(tmp_path, monkeypatch):
     assert run.how_to_use("encode", "a b.wav").endswith(" 'a b.wav'")
     monkeypatch.setattr(sys, "platform", "win32")
     assert run.how_to_use("encode", "a b.wav").endswith(' "a b.wav"')
+
+
+def rewrite_flags(run, **changes):
+    record = json.loads((run / "config.json").read_text())
+    (run / "config.json").write_text(json.dumps(record | {"flags": record["flags"] | changes}))
+
+
+def test_a_run_that_goes_on_in_another_folder_remembers_its_paths(trained, corpus, tmp_path):
+    args = parse(f"--out {tmp_path} --resume {trained('cpc')}")
+    assert args.data == [corpus]
+
+
+def test_another_score_does_not_keep_the_direction_of_the_last(corpus, tmp_path):
+    train("cpc", corpus, tmp_path, "--steps", 1, "--monitor", "accuracy", "--monitor-mode", "max")
+    assert parse(f"--out {tmp_path}").monitor_mode == "max"
+    assert parse(f"--out {tmp_path} --monitor cpc_loss").monitor_mode is None
+
+
+def test_what_config_json_leaves_unsaid_comes_from_the_checkpoint_and_a_lost_device_is_one_line(
+    corpus, tmp_path, capsys
+):
+    train("cpc", corpus, tmp_path, "--steps", 1, "--preset", "paper")
+    rewrite_flags(tmp_path, preset=None)
+    assert parse(f"--out {tmp_path} --preset paper").resuming
+    rewrite_flags(tmp_path, device="cuda:99")
+    with pytest.raises(SystemExit, match="2"):
+        train_cpc.main(["--out", str(tmp_path)])
+    assert "give --device" in capsys.readouterr().err
+
+
+def test_a_keyword_that_is_a_tuple_can_be_set_and_resumed(tmp_path):
+    class Sized(torch.nn.Sequential):
+        def __init__(self, sizes=(1, 1)):
+            super().__init__(torch.nn.Linear(*sizes))
+
+    run = Run(parse(f"--out {tmp_path} --steps 1 --set sizes=(2,3)"))
+    config = {"model": run.model_config(Sized, {"small": {}})}
+    model = Sized(**config["model"])
+    trainer = run.trainer(model, run.optimizer(model), None, config=config)
+    for _ in trainer.epochs():
+        for x in trainer.batches([torch.ones(2)]):
+            trainer.backward(model(x).sum())
+            trainer.step()
+    assert Run(parse(f"--out {tmp_path}")).model_config(Sized, {})["sizes"] == [2, 3]

@@ -37,8 +37,10 @@ def test_it_opens_and_resumes(release, model, tmp_path, capsys):
 def test_an_old_run_folder_gives_its_flags_and_its_peak_rate(tmp_path):
     (run := tmp_path / "run").mkdir()
     shutil.copy(released.FOLDER / "format-1/cpc.pt", run / "last.pt")
-    flags = dict(data=[str(released.write_corpus(tmp_path / "data"))], preset=None, set=None, compile=False)
+    flags = dict(data=str(released.write_corpus(tmp_path / "data")), preset=None, set=None, init=None, compile=False)
     flags |= dict(lr=0.25, decay="constant", warmup_steps=0, keep=7, crop_frames=48)
     (run / "config.json").write_text(json.dumps(dict(task="cpc", config={}, rows={}, flags=flags)))
+    with pytest.raises(checkpoint.CheckpointError, match="--init was null"):
+        train_cpc.parse(["--out", str(run), "--init", "other.pt"])
     train_cpc.main(["--out", str(run), "--steps", "5"])
     assert read_log(run)[0]["lr"] == 0.25 and checkpoint.load(run / "last.pt")["flags"]["keep"] == 7

@@ -293,3 +293,17 @@ def test_the_trainer_copies_out(tmp_path):
     setup += "train_set = valid_set = [(torch.ones(3, 2), torch.ones(3, 2))]\nif True:\n"
     subprocess.run([sys.executable, "-c", setup + example], cwd=tmp_path, check=True)
     assert checkpoint.load(tmp_path / "run/best.pt")["step"] == 3
+
+
+def test_a_run_resumes_with_another_accumulation(tmp_path):
+    toy.run(tmp_path, steps=1)
+    assert len(toy.run(tmp_path, steps=3, accumulate=2).seen) == 3  # the second batch closes an update
+
+
+def test_a_copy_that_the_user_has_named_is_neither_pruned_nor_moved(tmp_path):
+    toy.run(tmp_path, steps=2)
+    names = ["step-00000002-good.pt", "step-favourite.pt"]
+    for name in names:
+        shutil.copy(tmp_path / "last.pt", tmp_path / name)
+    toy.run(tmp_path, steps=6, save_every=1, keep=1)
+    assert sorted(path.name for path in tmp_path.glob("step-*")) == sorted([*names, "step-00000006.pt"])

@@ -240,6 +240,11 @@ def test_a_compiled_model_saves_and_loads_plain_keys(tmp_path):
     assert same_weights(tmp_path / "compiled/last.pt", tmp_path / "plain/last.pt")
 
 
+def test_a_compiled_model_in_a_parallel_wrapper_has_plain_keys(tmp_path):
+    wrapped = nn.DataParallel(torch.compile(network(), backend="eager"))
+    assert begin(tmp_path, wrapped, steps=1).model.state_dict().keys() == network().state_dict().keys()
+
+
 @pytest.mark.parametrize("skipped, accumulate, steps", [(0, 1, 6), (3, 1, 6), (0, 2, 4), (1, 2, 2), (3, 2, 2)])
 def test_continue_passes_over_a_batch(skipped, accumulate, steps, tmp_path):
     trainer, seen, validated = begin(tmp_path, epochs=2, accumulate=accumulate), [], []
@@ -355,8 +360,10 @@ def test_a_folder_with_the_users_files_is_left_alone(name, tmp_path):
 def test_resuming_into_another_runs_folder_is_refused(tmp_path):
     for name in "ab":
         fit(begin(tmp_path / name, steps=1, config={"data": name}))
-    with pytest.raises(CheckpointError, match="holds a run already"):
-        begin(tmp_path / "b", steps=2, config={"data": "a"}, resume=tmp_path / "a/last.pt")
+    for _ in range(2):
+        with pytest.raises(CheckpointError, match="holds a run already"):
+            begin(tmp_path / "b", steps=2, config={"data": "a"}, resume=tmp_path / "a/last.pt")
+        (tmp_path / "b/last.pt").unlink(missing_ok=True)  # its other checkpoints are as much the user's
 
 
 def test_two_ranks_with_branches_loaders_and_ddp(tmp_path):

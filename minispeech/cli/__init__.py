@@ -21,10 +21,11 @@ def evaluate(args: argparse.Namespace) -> None:
     task = pretrained.load(args.checkpoint)["task"]
     if task not in TASKS:
         raise InputError(f"{args.checkpoint}: a {task} checkpoint; evaluate scores {', '.join(TASKS)}")
-    for flag in TASK_FLAGS.keys() - TASKS[task].EVALUATE_FLAGS.keys():
+    module = TASKS[task]
+    for flag in TASK_FLAGS.keys() - module.EVALUATE_FLAGS:
         if getattr(args, flag.removeprefix("--").replace("-", "_")) is not None:
             raise InputError(f"{args.checkpoint}: a {task} checkpoint, which {flag} is not for")
-    print(json.dumps(TASKS[task].evaluate(args)))
+    print(json.dumps(module.evaluate(args)))
 
 
 def plot(args: argparse.Namespace) -> None:

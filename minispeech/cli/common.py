@@ -24,15 +24,30 @@ def _device(name: str) -> str:
 
 # Keywords for `add_argument`.
 Option = dict[str, Any]
-CHECKPOINT: Option = dict(type=Path, metavar="CHECKPOINT", help="such as RUN/best.pt")
-INPUTS: Option = dict(type=Path, nargs="+", metavar="INPUT", help="an audio file, a folder or a list")
-OUT: Option = dict(type=Path, required=True, metavar="DIR", help="the folder for the results")
-DEVICE: Option = dict(type=_device, default="cpu", help="cpu, cuda, cuda:N, mps or auto (default: cpu)")
-SEED: Option = dict(type=flags.number(int, 0, 2**32), default=0, help="for all that is random (default: 0)")
-OVERWRITE: Option = dict(action="store_true", help="replace files that exist (default: refuse)")
-VOCODER: Option = dict(
-    metavar="CHECKPOINT", help="of train_vocoder.py, or griffin-lim (default: the shipped one where it fits the mels)"
-)
+CHECKPOINT: Option = {"type": Path, "metavar": "CHECKPOINT", "help": "such as RUN/best.pt"}
+INPUTS: Option = {"type": Path, "nargs": "+", "metavar": "INPUT", "help": "an audio file, a folder or a list"}
+OUT: Option = {"type": Path, "required": True, "metavar": "DIR", "help": "the folder for the results"}
+DEVICE: Option = {"type": _device, "default": "cpu", "help": "cpu, cuda, cuda:N, mps or auto (default: cpu)"}
+SEED: Option = {"type": flags.number(int, 0, 2**32), "default": 0, "help": "for all that is random (default: 0)"}
+OVERWRITE: Option = {"action": "store_true", "help": "replace files that exist (default: refuse)"}
+VOCODER: Option = {
+    "metavar": "CHECKPOINT",
+    "help": "of train_vocoder.py, or griffin-lim (default: the shipped one where it fits the mels)",
+}
+SHARED = {
+    "checkpoint": CHECKPOINT,
+    "inputs": INPUTS,
+    "--out": OUT,
+    "--device": DEVICE,
+    "--seed": SEED,
+    "--overwrite": OVERWRITE,
+    "--vocoder": VOCODER,
+}
+
+
+def add_shared(parser: argparse.ArgumentParser, *names: str) -> None:
+    for name in names:
+        parser.add_argument(name, **SHARED[name])
 
 
 def check_outputs(args: argparse.Namespace, paths: Iterable[Path], inputs: Iterable[Path | None] = ()) -> None:

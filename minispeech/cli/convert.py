@@ -15,16 +15,10 @@ EVALUATE_FLAGS = {"--vocoder": common.VOCODER}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
+    common.add_shared(parser, "checkpoint", "inputs", "--out", "--vocoder", "--overwrite", "--device", "--seed")
     add = parser.add_argument
-    add("checkpoint", **common.CHECKPOINT)
-    add("inputs", **common.INPUTS)
-    add("--out", **common.OUT)
     add("--speaker", help="whose voice; use only one whose owner agrees (default: the only one)")
     add("--pitch", type=flags.number(float, -24, 24), default=0.0, help="semitones up or down (default: 0)")
-    add("--vocoder", **common.VOCODER)
-    add("--overwrite", **common.OVERWRITE)
-    add("--device", **common.DEVICE)
-    add("--seed", **common.SEED)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -13,27 +13,23 @@ from ..errors import say
 from . import common
 
 EVALUATE_FLAGS = {
-    "--items": dict(type=Path, metavar="FILE", help="units: ZeroSpeech items for ABX (default: CORPUS.item, if any)"),
+    "--items": {"type": Path, "metavar": "FILE", "help": "units: ZeroSpeech items for ABX (default: CORPUS.item)"},
 }
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
+    common.add_shared(parser, "checkpoint", "inputs", "--out", "--device", "--overwrite")
     add = parser.add_argument
-    add("checkpoint", **common.CHECKPOINT)
-    add("inputs", **common.INPUTS)
-    add("--out", **common.OUT)
-    add("--device", **common.DEVICE)
     add("--context", action="store_true", help="also write STEM.context.npy (default: off)")
     add("--unquantized", action="store_true", help="also write STEM.unquantized.npy (default: off)")
     add("--merge", action="store_true", help="also write merged.txt, of UNIT:FRAMES runs (default: off)")
     add("--zerospeech", action="store_true", help="also write zerospeech/STEM.txt, a vector a line (default: off)")
-    add("--overwrite", **common.OVERWRITE)
 
 
 def run(args: argparse.Namespace) -> None:
     encoder = encode.UnitEncoder(args.checkpoint, args.device)
-    # The fields of an `Encoding` that are asked for, by their files' endings; and the lists, which get a line an input.
-    fields = {".npy": "vectors"} | {f".{name}.npy": name for name in ("context", "unquantized") if getattr(args, name)}
+    # The fields of an `Encoding` that are asked for; and the lists, which get a line an input.
+    more = ["context"] * args.context + ["unquantized"] * args.unquantized
     units, merged = args.out / "units.txt", args.out / "merged.txt"
     lists: dict[Path, list[str]] = {units: [], merged: []} if args.merge else {units: []}
 
@@ -45,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
 
     def work(utterance: Utterance, paths: list[Path]) -> None:
         result = encoder.stream(*common.stream(utterance), context=args.context, unquantized=args.unquantized)
-        for path, field in zip(paths, fields.values(), strict=True):
+        for path, field in zip(paths, ["vectors", *more], strict=True):
             with replacing(path) as temporary:
                 np.save(temporary, getattr(result, field))
         if args.zerospeech:
@@ -57,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
             lists[merged].append(f"{utterance.name}\t{' '.join(runs)}\n")
 
     try:
-        common.for_each(args, list(fields), work, more_outputs=more_outputs)
+        common.for_each(args, [".npy", *(f".{name}.npy" for name in more)], work, more_outputs=more_outputs)
     finally:  # after a bad file or Ctrl-C, the lists still hold all that was done
         for path, lines in lists.items():
             if lines:

@@ -10,12 +10,11 @@ from . import common
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("checkpoint", **common.CHECKPOINT)
     add("--out", type=Path, metavar="FILE", help="the graph (default: beside the checkpoint)")
     add("--channels", type=flags.COUNT, default=1, help="keywords: microphones (default: 1)")
     add("--audio", action="store_true", help="keywords: samples in and events out (default: the network alone)")
     add("--vocoder", default="shipped", metavar="CHECKPOINT", help="voices: the one to put inside (default: shipped)")
-    add("--overwrite", **common.OVERWRITE)
+    common.add_shared(parser, "checkpoint", "--overwrite")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -20,18 +20,13 @@ EVALUATE_FLAGS: dict[str, common.Option] = {
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
+    common.add_shared(parser, "checkpoint", "inputs", "--out", "--device", "--seed", "--overwrite")
     add = parser.add_argument
-    add("checkpoint", **common.CHECKPOINT)
-    add("inputs", **common.INPUTS)
-    add("--out", **common.OUT)
-    add("--device", **common.DEVICE)
-    add("--seed", **common.SEED)
     add("--speakers", type=int, metavar="N", help="how many, from 2 to 6 (default: as in training)")
     add("--hard", action="store_true", help="give each bin to one speaker (default: soft masks)")
     add("--passes", type=flags.COUNT, metavar="N", help="to average (default: the model's own)")
     add("--masks", action="store_true", help="also write STEM_masks.npy: speakers, frames, bins (default: off)")
     add("--picture", action="store_true", help="also draw the first 4 s as STEM.png (default: off)")
-    add("--overwrite", **common.OVERWRITE)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -43,15 +43,12 @@ EVALUATE_FLAGS = {
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("checkpoint", **common.CHECKPOINT)
-    add("inputs", **common.INPUTS)
-    add("--device", **common.DEVICE)
     add("--threshold", **THRESHOLD)
     add("--rate", type=flags.COUNT, default=16000, metavar="HZ", help="of bare samples in the pipe (default: 16000)")
     add("--channels", type=flags.COUNT, default=1, help="of bare samples in the pipe (default: 1)")
     add("--best", action="store_true", help="only each input's likeliest keyword, however low (default: every event)")
     add("--save", type=Path, metavar="DIR", help="keep the audio of each event there (default: keep none)")
-    add("--overwrite", **common.OVERWRITE)
+    common.add_shared(parser, "checkpoint", "inputs", "--device", "--overwrite")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -25,7 +25,6 @@ PIPE = Path("-")
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("checkpoint", **common.CHECKPOINT)
     source = parser.add_mutually_exclusive_group().add_argument
     source("--text", default="", help="what to say")
     source("--text-file", type=Path, metavar="FILE", help="what to say; - is standard input")
@@ -37,12 +36,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--speed", type=flags.POSITIVE, default=1.0, help="times the usual rate of speech (default: 1)")
     add("--pitch", type=flags.number(float, -24, 24), default=0.0, help="semitones up or down (default: 0)")
     add("--lexicon", type=Path, metavar="FILE", help="lines of a word and how to say it (default: those of training)")
-    add("--vocoder", **common.VOCODER)
     add("--sampling-steps", **SAMPLING_STEPS)
     add("--save-mel", action="store_true", help="also write NNNN.npy (mels, frames) for another vocoder (default: off)")
-    add("--overwrite", **common.OVERWRITE)
-    add("--device", **common.DEVICE)
-    add("--seed", **common.SEED)
+    common.add_shared(parser, "checkpoint", "--vocoder", "--overwrite", "--device", "--seed")
 
 
 def _read_text(args: argparse.Namespace) -> Iterator[str]:

@@ -17,13 +17,10 @@ EVALUATE_FLAGS: dict[str, common.Option] = {}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("checkpoint", **common.CHECKPOINT)
-    add("inputs", type=Path, nargs="+", metavar="INPUT", help="audio, a folder, a list, or a .npy of (mels, frames)")
-    add("--out", **common.OUT)
-    add("--overwrite", **common.OVERWRITE)
-    add("--device", **common.DEVICE)
-    add("--seed", **common.SEED)
+    common.add_shared(parser, "checkpoint", "--out", "--overwrite", "--device", "--seed")
+    parser.add_argument(
+        "inputs", type=Path, nargs="+", metavar="INPUT", help="audio, a folder, a list, or a .npy of (mels, frames)"
+    )
 
 
 def _from_mel_file(vocoder: Vocoder, path: Path) -> Iterator[np.ndarray]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,12 +23,12 @@ FEATURES = {  # checkpoints hold these names, so their meanings must never chang
     "upstream": MelSettings(RATE, n_fft=2048, window=400, hop=160, low_hz=50, floor=1e-12, log_base=10),
 }
 
-RANGE_DB = 80  # both kinds are floored this far under the recording's loudest bin
+DECADES = 4  # both kinds are floored this many powers of ten, or 80 dB, under the recording's loudest bin
 MIN_STD = 0.1  # so that standardising does not blow up a bin that hardly varies
 # VectorQuantizedCPC's own numbers:
-PRE_EMPHASIS = np.float32(0.97)
+PRE_EMPHASIS = 0.97
 UPSTREAM_PEAK = 0.999
-UPSTREAM_FLOOR_DB = -100
+UPSTREAM_FLOOR = -5  # a power of ten
 
 SHORT_SHARE = 0.1  # crops shrink until no more than this share of the audio is in shorter clips
 
@@ -44,16 +45,15 @@ def features(waves: Iterable[np.ndarray], kind: str) -> list[Tensor]:
 
 def standardise(blocks: list[Tensor]) -> list[Tensor]:
     """Standardise each bin of one recording's log mels (frames, mels) in place: that takes out level and channel."""
-    loudest = max(float(block.max()) for block in blocks)
-    floor = loudest - math.log(10 ** (RANGE_DB / 20))
+    floor = max(block.max() for block in blocks) - math.log(10**DECADES)
     for block in blocks:
         block.clamp_(min=floor)
 
-    n_frames = sum(len(block) for block in blocks)
-    mean = torch.stack([block.double().sum(0) for block in blocks]).sum(0) / n_frames
+    n_frames = sum(map(len, blocks))
+    mean = sum(block.sum(0, dtype=torch.float64) for block in blocks) / n_frames
     for block in blocks:
         block -= mean
-    variance = torch.stack([block.square().sum(0) for block in blocks]).sum(0) / n_frames
+    variance: Any = sum(block.square().sum(0) for block in blocks) / n_frames
     for block in blocks:
         block /= variance.sqrt().clamp(min=MIN_STD)
     return blocks
@@ -67,20 +67,20 @@ def _upstream_features(waves: Iterable[np.ndarray]) -> list[Tensor]:
         nonlocal peak
         last_sample = np.zeros(1, np.float32)
         for wave in waves:
-            peak = max(peak, np.abs(wave).max(initial=0))
+            peak = np.abs(wave).max(initial=peak)
             joined = np.concatenate([last_sample, wave])
             yield joined[1:] - PRE_EMPHASIS * joined[:-1]
             last_sample = joined[-1:]
 
-    # The peak is known only at the end, so the wave's gain is added to its logarithm. A unit of that is 20 dB.
+    # The peak is known only at the end, so the wave's gain is added to its logarithm.
     blocks = list(log_mel_stream(emphasised(), FEATURES["upstream"]))
     log_gain = math.log10(UPSTREAM_PEAK / peak)
-    loudest = max(float(block.max()) for block in blocks) + log_gain
-    floor = max(loudest - RANGE_DB / 20, UPSTREAM_FLOOR_DB / 20)
+    loudest = max(block.max().item() for block in blocks) + log_gain
+    floor = max(loudest - DECADES, UPSTREAM_FLOOR)
     for block in blocks:
         block += log_gain
         block.clamp_(min=floor)
-        block /= RANGE_DB / 20
+        block /= DECADES
         block += 1
     return blocks
 
@@ -90,12 +90,12 @@ def load(corpus: Corpus, kind: str, folder: Path | None = None) -> Clips:
 
     def compute(utterance: Utterance) -> np.ndarray:
         if utterance.path.suffix != ".npy":
-            return torch.cat(features([read_sound(utterance, RATE)], kind)).numpy()
+            return np.concatenate(features([read_sound(utterance, RATE)], kind))
         if kind != "upstream":
             raise InputError(f"{utterance.path}: a dump holds upstream's features; add --features upstream")
         return read_dump(utterance.path, FEATURES[kind].n_mels, mel_axis=0)
 
-    return cached(corpus, compute, dict(task="cpc", kind=kind), FRAMES_PER_SECOND, folder)
+    return cached(corpus, compute, {"task": "cpc", "kind": kind}, FRAMES_PER_SECOND, folder)
 
 
 class CPCBatches:
@@ -119,7 +119,7 @@ class CPCBatches:
         # For each speaker: their clips, where each would end if they were joined, and their share of the audio.
         self.voices = list(clips.groups(voice).values())
         self.ends = [clips.lengths[indices].cumsum() for indices in self.voices]
-        self.shares = np.array([ends[-1] for ends in self.ends]) / lengths.sum()
+        self.shares = [ends[-1] for ends in self.ends] / lengths.sum()
 
     def __len__(self) -> int:
         return self.n_batches
@@ -133,9 +133,9 @@ class CPCBatches:
                 mel = np.concatenate([mel, self._draw_clip(speaker, rng)])
             start = rng.integers(len(mel) - self.frames + 1)
             crops.append(mel[start : start + self.frames])
-        return torch.from_numpy(np.stack(crops)).float().mT
+        return torch.tensor(np.stack(crops), dtype=torch.float32).mT
 
-    def _draw_clip(self, speaker: int, rng: np.random.Generator) -> np.ndarray:
+    def _draw_clip(self, speaker: np.integer, rng: np.random.Generator) -> np.ndarray:
         """Draw a frame and take the clip that it falls in, so that a clip's chance follows its length."""
         ends = self.ends[speaker]
         place = np.searchsorted(ends, rng.integers(ends[-1]), side="right")

@@ -81,7 +81,8 @@ class Encoder(nn.Module):
         for _ in range(layers):
             self.layers += nn.Sequential(nn.LayerNorm(channels), nn.ReLU(), nn.Linear(channels, channels, bias=False))
         self.layers += nn.Sequential(nn.LayerNorm(channels), nn.ReLU(), nn.Linear(channels, z_dim))
-        self.normalize = OntoSphere() if spherical else nn.Identity()
+        onto_sphere = nn.RMSNorm(z_dim, eps=1e-12, elementwise_affine=False)  # so that codes differ in direction alone
+        self.normalize = onto_sphere if spherical else nn.Identity()
         self.quantizer = Quantizer(n_codes, z_dim, decay=decay, revive=revive)
         self.rnn = nn.LSTM(z_dim, c_dim, batch_first=True)
 
@@ -129,11 +130,11 @@ class Quantizer(nn.Module):
 
     def nearest(self, x: Tensor) -> Tensor:
         """(..., D) -> the id of the nearest code (...): [VQ] eq. 2."""
-        rows = x.detach().flatten(0, -2).to(self.embedding.dtype)  # (rows, D)
+        x = x.detach().to(self.embedding.dtype)
         with torch.autocast(x.device.type, enabled=False):  # half precision cannot tell near codes apart
             # ‖x - e‖² without ‖x‖², which is the same for every code: ‖e‖² - 2 x·e
-            distances = torch.addmm(self.embedding.square().sum(1), rows, self.embedding.T, alpha=-2)  # (rows, codes)
-        return distances.min(1).indices.view(x.shape[:-1])
+            distances = F.linear(-2 * x, self.embedding, bias=self.embedding.square().sum(1))  # (..., codes)
+        return distances.min(-1).indices
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """(..., D) -> the codes (..., D), the commitment loss, and the perplexity. In training the codebook moves."""
@@ -143,15 +144,15 @@ class Quantizer(nn.Module):
 
         units = self.nearest(rows)
         codes = self.embedding[units].view_as(x)
-        # How many rows chose each code. bincount would make the CPU wait for a GPU.
-        counts = torch.zeros_like(self.ema_count).index_add(0, units, self.ema_count.new_ones(len(units)))
+        counts = units.bincount(minlength=len(self.embedding)).to(self.ema_count)  # how many rows chose each code
+        batch_perplexity = perplexity(counts)
         if self.training:
             sums = torch.zeros_like(self.ema_weight).index_add(0, units, rows)
             self._update_codebook(counts, sums)
 
         commitment_loss = COMMITMENT_WEIGHT * F.mse_loss(x, codes)  # the last term of [VQ] eq. 3
         z = codes + (x - x.detach())  # straight through: exactly the codes' values, with the gradient going to x
-        return z, commitment_loss, perplexity(counts)
+        return z, commitment_loss, batch_perplexity
 
     def in_use(self) -> Tensor:
         """How many codes have lately had more than a tenth of the mean use."""
@@ -160,15 +161,14 @@ class Quantizer(nn.Module):
     def _update_codebook(self, counts: Tensor, sums: Tensor) -> None:
         """Move each code to the moving mean of the inputs that chose it: [VQ] appendix A.1."""
         if is_distributed():
-            counts = counts.clone()  # the caller's are for this rank's batch
             dist.all_reduce(counts)
             dist.all_reduce(sums)
         self.ema_count.lerp_(counts, 1 - self.decay)
         self.ema_weight.lerp_(sums, 1 - self.decay)
 
         total = self.ema_count.sum()
-        smoothed = self.ema_count + COUNT_SMOOTHING
-        self.ema_count.copy_(smoothed * total / smoothed.sum())
+        self.ema_count += COUNT_SMOOTHING
+        self.ema_count *= total / self.ema_count.sum()
         self.embedding.copy_(self.ema_weight / self.ema_count[:, None])
 
     def _revive_dead_codes(self, rows: Tensor) -> None:
@@ -181,9 +181,9 @@ class Quantizer(nn.Module):
         mean_count = self.ema_count.mean()
         dead = self.ema_count <= DEAD_SHARE * mean_count
         new_count = torch.where(mean_count > 0, REVIVED_SHARE * mean_count, 1.0)
-        self.ema_count.copy_(torch.where(dead, new_count, self.ema_count))
-        self.ema_weight.copy_(torch.where(dead[:, None], new_count * new_codes, self.ema_weight))
-        self.embedding.copy_(torch.where(dead[:, None], new_codes, self.embedding))
+        self.embedding[dead] = new_codes[dead]
+        self.ema_count[dead] = new_count
+        self.ema_weight[dead] = new_count * new_codes[dead]
 
 
 class CPCLoss(nn.Module):
@@ -233,12 +233,13 @@ class CPCLoss(nn.Module):
             scores = scores.gather(3, torch.cat([target, crop * n_frames + frame], dim=3))
             target = torch.zeros_like(target)
         elif self.spare:
-            scores = scores + spare_neighbours(target, n_crops, n_frames, self.spare)
+            spared = neighbours(target[:n_crops], n_frames, self.spare)  # the same for every speaker
+            scores = scores + torch.where(spared, -torch.inf, 0.0)[own_crop]
         loss = F.cross_entropy(scores.flatten(0, 2), target.flatten())  # [CPC] eq. 4
 
         with torch.no_grad():
             best_negative = scores.scatter(3, target, -torch.inf).amax(3, keepdim=True)
-            accuracy = (scores.gather(3, target) > best_negative).to(z.dtype).mean((0, 1, 3))
+            accuracy = (scores.gather(3, target) > best_negative).mean((0, 1, 3), dtype=z.dtype)
         return loss, accuracy
 
     def draw_negatives(self, future: Tensor, batch_size: int, n_crops: int, n_frames: int) -> tuple[Tensor, Tensor]:
@@ -252,22 +253,19 @@ class CPCLoss(nn.Module):
 def perplexity(counts: Tensor) -> Tensor:
     """From how often each code was used (codes,): how many equally used codes would give the same entropy."""
     p = counts / counts.sum()
-    log_p = torch.where(p > 0, p, 1).log()  # an unused code adds nothing
-    return torch.exp(-(p * log_p).sum())
+    entropy = torch.special.entr(p).sum()  # entr is -p log p, and 0 for an unused code
+    return entropy.exp()
 
 
 # ---- Our variants ----
 
 
-def spare_neighbours(target: Tensor, n_crops: int, n_frames: int, spare: int) -> Tensor:
-    """To add to the scores (B, P, K, crops·T). A target's neighbours are mostly the same phone, so no negatives."""
-    n_speakers = len(target) // n_crops
-    target = target[:n_crops]  # the same for every speaker
-    column = torch.arange(n_crops * n_frames, device=target.device)
+def neighbours(target: Tensor, n_frames: int, spare: int) -> Tensor:
+    """Which of a speaker's scores (crops, P, K, crops·T) lie beside their target, and so are mostly the same phone."""
+    column = torch.arange(len(target) * n_frames, device=target.device)
     distance = (column - target).abs()
     same_crop = column // n_frames == target // n_frames
-    neighbour = same_crop & (distance > 0) & (distance <= spare)
-    return torch.where(neighbour, -torch.inf, 0.0).repeat(n_speakers, 1, 1, 1)
+    return same_crop & (distance > 0) & (distance <= spare)
 
 
 class AugmentedConv(nn.Conv1d):
@@ -290,8 +288,7 @@ class AugmentedConv(nn.Conv1d):
         patches = padded.unfold(1, size=4, step=2).mT  # (B, T, 4, M)
         patches = self._warp_frequencies(patches)
         patches = patches + self.gain * torch.randn_like(patches[:, :, :1, :1])
-        kernel = self.weight.mT.flatten(1)  # (channels, 4·M): on patches, a convolution is a linear map
-        return F.linear(patches.flatten(2), kernel).mT
+        return torch.einsum("btkm,cmk->bct", patches, self.weight)  # on patches, a convolution is a linear map
 
     def _warp_frequencies(self, patches: Tensor) -> Tensor:
         """Stretch each patch's frequencies by a random share, as a longer or shorter vocal tract would."""
@@ -306,13 +303,6 @@ class AugmentedConv(nn.Conv1d):
 
         below = source.long().expand_as(patches)
         return torch.lerp(patches.gather(3, below), patches.gather(3, below + 1), source.frac())
-
-
-class OntoSphere(nn.Module):
-    """Scales each vector to a mean square of 1, so that codes differ in direction alone."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.normalize(x, dim=-1) * math.sqrt(x.shape[-1])
 
 
 # ---- Helpers ----
