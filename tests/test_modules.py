@@ -281,3 +281,14 @@ def test_a_copy_is_independent_and_an_average_of_weights_is_the_model(subject):
     close(twin.eval()(), subject.eval()())
     if subject.row.use:
         close(twin.run(twin.row.use), subject.run(subject.row.use))
+
+
+@pytest.mark.parametrize("name", [name for name, row in ROWS.items() if row.use])
+def test_using_a_model_in_training_mode_changes_nothing(name):
+    subject = Subject(ROWS[name])
+    subject()
+    list(subject.modules())[-1].eval()  # a layer that its owner has frozen
+    before = modes(subject), copy.deepcopy(subject.state_dict())
+    in_training = subject.run(subject.row.use)
+    close((modes(subject), subject.state_dict()), before, rtol=0, atol=0)
+    close(in_training, subject.eval().run(subject.row.use), rtol=0, atol=0)

@@ -39,7 +39,7 @@ where unvoiced. Diffusion steps count from 0, where the paper's count from 1.
 >>> for diffusion in (False, True):
 ...     losses, alignment = model(tokens, token_lengths, mels, mel_lengths, f0, speakers, diffusion=diffusion)
 ...     sum(losses.values()).backward()
->>> speech = model.eval().generate(tokens, token_lengths, speakers, sampling_steps=4)
+>>> speech = model.generate(tokens, token_lengths, speakers, sampling_steps=4)
 >>> speech.mels.shape[-1]
 80
 """
@@ -47,7 +47,7 @@ where unvoiced. Diffusion steps count from 0, where the paper's count from 1.
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -109,6 +109,21 @@ class Speech(NamedTuple):
     path: Tensor  # (B, T): each frame's token
     f0_hz: Tensor  # (B, T): the pitch that the mels were made for
     condition: Tensor  # (B, T, W): text and pitch for each frame; E_m in the paper
+
+
+def in_evaluation(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Runs a model's method with no gradients and in evaluation mode. Each layer then has its own mode again."""
+
+    @functools.wraps(method)
+    def run(model: nn.Module, *inputs: Any, **keywords: Any) -> Any:
+        modes = {layer: layer.training for layer in model.modules()}
+        try:
+            return torch.no_grad()(method)(model.eval(), *inputs, **keywords)
+        finally:
+            for layer, training in modes.items():
+                layer.training = training
+
+    return run
 
 
 # ---- The papers' method: FastSpeech 2 ----
@@ -216,7 +231,7 @@ class FastSpeech(nn.Module):
         )
         return losses, Speech(smooth, mel_lengths, path, f0_hz, condition)
 
-    @torch.no_grad()
+    @in_evaluation
     def generate(
         self,
         tokens: Tensor,
@@ -263,7 +278,7 @@ class FastSpeech(nn.Module):
         frames_left = ends.gather(1, path) - frame - 0.5
         share_left = (frames_left / duration).clamp(min=0)
         place = torch.stack([2 * share_left - 1, duration.log() - 1], dim=2)  # (B, T, 2)
-        return take(states, path) + self.place(place), path
+        return take(states, path) + self.place(place.to(states)), path
 
     def decode(self, expanded: Tensor, f0_hz: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         """The smooth mel (B, T, M), M̃ in the paper, and the condition (B, T, W) that it was decoded from."""
@@ -399,12 +414,7 @@ class DiffSpeech(FastSpeech):
         """As `FastSpeech`. With `diffusion` that part is frozen, and only the denoiser's term has a gradient."""
         if not diffusion:
             return super().forward(tokens, token_lengths, mels, *rest)
-        modes = {layer: layer.training for layer in self.modules()}
-        self.eval()
-        with torch.no_grad():
-            losses, speech = super().forward(tokens, token_lengths, mels, *rest)
-        for layer, training in modes.items():
-            layer.training = training
+        losses, speech = in_evaluation(FastSpeech.forward)(self, tokens, token_lengths, mels, *rest)
 
         # Algorithm 1: add noise to each real mel up to a random shallow step, and have the denoiser name the noise.
         x_0 = self._to_unit_range(mels)
@@ -417,7 +427,7 @@ class DiffSpeech(FastSpeech):
         losses["diffusion"] = masked_mean(error.abs(), mask)  # eq. 6, with L1
         return losses, speech
 
-    @torch.no_grad()
+    @in_evaluation
     def generate(  # type: ignore[override]
         self, *inputs: Tensor, seed: int = 0, sampling_steps: int | None = None, **controls: Any
     ) -> Speech:
@@ -492,7 +502,7 @@ class DiffNet(nn.Module):
     def forward(self, noisy_mel: Tensor, step: Tensor, condition: Tensor, mask: Tensor) -> Tensor:
         """(B, T, M), the steps (B,) and (B, T, condition_width) -> the noise (B, T, M)."""
         x = self.input(noisy_mel).relu()  # (B, T, width)
-        step_embedding = self.step(sinusoids(step[:, None], x.shape[2]))  # (B, 1, width): E_t
+        step_embedding = self.step(sinusoids(step[:, None], x.shape[2]).to(condition))  # (B, 1, width): E_t
 
         skips: Any = 0
         for layer in self.layers:

@@ -30,7 +30,7 @@ masks are (B, length, 1).
 >>> tokens, token_lengths, mels, mel_lengths, stops, speakers = collate(items, model.r)
 >>> losses, prediction = model(tokens, token_lengths, mels, mel_lengths, stops, speakers)
 >>> sum(losses.values()).backward()
->>> mels, mel_lengths, attention, stopped = model.eval().generate(tokens, token_lengths, speakers)
+>>> mels, mel_lengths, attention, stopped = model.generate(tokens, token_lengths, speakers)
 >>> mels.shape[-1]
 80
 """
@@ -99,6 +99,21 @@ class Step(NamedTuple):
 
 Layer = Callable[[Tensor], Tensor]
 Projection = Callable[[Tensor], tuple[Tensor, Tensor]]  # decoder outputs -> frames and stop logits
+
+
+def in_evaluation(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Runs a model's method with no gradients and in evaluation mode. Each layer then has its own mode again."""
+
+    @functools.wraps(method)
+    def run(model: nn.Module, *inputs: Any, **keywords: Any) -> Any:
+        modes = {layer: layer.training for layer in model.modules()}
+        try:
+            return torch.no_grad()(method)(model.eval(), *inputs, **keywords)
+        finally:
+            for layer, training in modes.items():
+                layer.training = training
+
+    return run
 
 
 # ---- The paper's method ----
@@ -202,7 +217,7 @@ class Tacotron2(nn.Module):
         losses.update(mel=masked_mean(mel_error, frame_mask), stop=masked_mean(stop_error[..., None], frame_mask))
         return losses, Prediction(before, after, stop_logits, attention)
 
-    @torch.no_grad()
+    @in_evaluation
     def generate(self, tokens: Tensor, token_lengths: Tensor, speakers: Tensor, seed: int = 0) -> tuple[Tensor, ...]:
         """Mels (B, T, M), their lengths, attention (B, S, N), and whether each item stopped before its cap.
 
@@ -330,7 +345,7 @@ class LocationDecoder(nn.Module):
         """Start it with `next`. Then send it each step's input (B, ·), for the output (B, width + W) and α (B, N)."""
         keys = self.key(memory)
         h1 = c1 = h2 = c2 = memory.new_zeros(len(memory), self.first.hidden_size)
-        alpha_sum = mask / mask.sum(1, keepdim=True)  # uniform, for the first step alone
+        alpha_sum = mask.to(memory) / mask.sum(1, keepdim=True)  # uniform, for the first step alone
         x = yield
         for step in itertools.count():
             context, alpha = self.attend(h1, alpha_sum, keys, memory, mask)
