@@ -457,8 +457,10 @@ class Trainer:
 
     def _read(self, loader: Any, epoch: int) -> Iterator[Any]:
         """A loader's batches, with its shuffling and its random transforms seeded."""
-        parts: list[Any] = [getattr(loader, name, None) for name in ("batch_sampler", "sampler", "dataset")]
-        sharded = [part for part in (*parts, getattr(parts[0], "sampler", None)) if hasattr(part, "set_epoch")]
+        parts = [getattr(loader, name, None) for name in ("batch_sampler", "sampler", "dataset")]
+        sharded: list[Any] = [
+            part for part in (*parts, getattr(parts[0], "sampler", None)) if hasattr(part, "set_epoch")
+        ]
         if self.world > 1 and not sharded:
             raise ValueError(
                 "under torchrun every rank would get the same batches; give the loader a DistributedSampler"
