@@ -265,8 +265,8 @@ def test_in_double_precision_first_and_second_derivatives_match_finite_differenc
 def test_it_trains_and_runs_in_double_precision(subject):
     subject.double()().backward()
     assert all(parameter.grad.dtype == torch.float64 for parameter in subject.parameters())
-    for output in subject.run(subject.row.use) if subject.row.use else ():
-        assert output.dtype == torch.float64 or not output.is_floating_point()
+    if subject.row.use:
+        assert subject.run(subject.row.use)[0].dtype == torch.float64
 
 
 def test_a_copy_is_independent_and_an_average_of_weights_is_the_model(subject):

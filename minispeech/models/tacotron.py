@@ -464,7 +464,7 @@ class WindowDecoder(nn.Module):
         window_keys = take(keys, window.flatten(1))  # (B, S·(r + 1), attention width)
         queries = self.query(h).view_as(window_keys)
         e = self.energy(torch.tanh(window_keys + queries)).view_as(window)
-        log_p_move = e.masked_fill(past_the_end, -torch.inf).log_softmax(2, dtype=torch.float32)
+        log_p_move = e.masked_fill(past_the_end, -torch.inf).log_softmax(2, dtype=self.energy.weight.dtype)
 
         attention = log_p_move.new_zeros(*token.shape, mask.shape[1])
         return log_p_move, attention.scatter_add(2, window, log_p_move.detach().exp())
