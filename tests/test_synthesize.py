@@ -13,8 +13,10 @@ from conftest import train, weights
 import train_tts
 from minispeech import checkpoint
 from minispeech.__main__ import main
+from minispeech.data import tts
+from minispeech.data.corpus import read_corpus
 from minispeech.errors import InputError
-from minispeech.features import MELS, griffin_lim
+from minispeech.features import MELS, griffin_lim, pitch
 from minispeech.plot import read_log
 from minispeech.synthesize import Piece, Synthesizer
 from minispeech.vocode import Vocoder
@@ -270,3 +272,32 @@ def test_the_choice_of_vocoder(trained, corpus, tmp_path, capsys):
     other = train("diffspeech", corpus / "v1", tmp_path / "run", "--steps", 1, "--features", "hifigan") / "best.pt"
     with pytest.raises(InputError, match="for other mels"):
         Synthesizer(other, vocoder="shipped")
+
+
+def test_the_shipped_model_needs_no_other_flag_and_lists_its_voices(tmp_path, capsys):
+    main(["synthesize", "shipped", "--text", "It is 5 o'clock. Are you ready?", "--out-file", str(tmp_path / "a.wav")])
+    assert 2 < sf.info(tmp_path / "a.wav").duration < 5 and not capsys.readouterr().err
+    main(["synthesize", "shipped", "--list-speakers"])
+    speakers = set(capsys.readouterr().out.split())
+    assert len(speakers - {"slt", "bdl"}) == len(speakers) - 2 >= 40
+
+
+@pytest.mark.parametrize("speaker", ["slt", "bdl"])
+def test_only_a_yes_or_no_question_ends_on_a_rise(speaker):
+    synthesizer = Synthesizer("shipped")
+
+    def last_semitones(text):
+        hz = pitch(synthesizer(text, speaker), MELS["16k"])
+        return 12 * hz[hz > 0][-8:].median().log2()
+
+    assert 3 < last_semitones("Is the water warm?") - last_semitones("Is the water warm.") < 12
+    assert last_semitones("Where is the water?") == last_semitones("Where is the water.")
+
+
+def test_a_voice_learnt_from_the_shipped_one_has_its_own_pitch_range(corpus, tmp_path):
+    train_tts.main(f"--data {corpus}/v1 --init shipped --steps 1 --no-check-text --out {tmp_path}".split())
+    synthesizer = Synthesizer(tmp_path / "best.pt")
+    assert synthesizer.language == "en-us" and len(synthesizer("Hello.")) > 4000
+    clips = tts.load(read_corpus(corpus / "v1"), MELS["16k"], synthesizer.tokenizer)
+    expected = tts.pitch_deviations(clips, synthesizer.speakers)
+    assert synthesizer.model.pitch_std.item() == pytest.approx(expected.item(), rel=0.25)

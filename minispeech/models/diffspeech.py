@@ -344,7 +344,10 @@ class Predictor(nn.Module):
         self.convs = nn.ModuleList()
         self.norms = nn.ModuleList()
         for dilation in dilations:
-            self.convs.append(Conv(n_in, width, kernel, dilation))
+            conv = Conv(n_in, width, kernel, dilation)
+            if dilation > 1:  # it starts as the identity, or distant frames would drown the near ones
+                nn.init.dirac_(conv.weight)
+            self.convs.append(conv)
             self.norms.append(nn.LayerNorm(width))
             n_in = width
         self.out = nn.Linear(width, n_out)
