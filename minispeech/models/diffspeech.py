@@ -99,6 +99,8 @@ HIGHEST_MEL = math.log1p(900 / 700)
 MAX_WIDENING = 2  # of a sentence's pitch range
 RISE_OCTAVES = 0.5  # a question ends this far above its mean pitch
 RISE_FRAMES = 20  # voiced ones, over which it climbs there: about its last word
+RISE_VOICING = 2.5  # added to the logits there: a statement may end in creak, but a high tone does not
+ENDING_FRAMES = 30  # the same stretch, with its unvoiced frames
 
 
 class Speech(NamedTuple):
@@ -253,8 +255,11 @@ class FastSpeech(nn.Module):
         frame_mask = length_mask(mel_lengths, n_frames)
         expanded, path = self.expand(states, durations, n_frames)
         octaves, voicing_logits = self.pitch(expanded, frame_mask).unbind(2)  # (B, T)
-        voiced = (voicing_logits > 0) & frame_mask[..., 0]
-        octaves = intonation(octaves, voiced.to(octaves), self.pitch_std[speakers.view(-1, 1)], rise)
+        speaker_std = self.pitch_std[speakers.view(-1, 1)]
+        rise = rise * speaker_std.sign()
+        is_ending = ~length_mask(mel_lengths - ENDING_FRAMES, n_frames)[..., 0]
+        voiced = (voicing_logits + RISE_VOICING * rise * is_ending > 0) & frame_mask[..., 0]
+        octaves = intonation(octaves, voiced.to(octaves), speaker_std, rise)
         f0_hz = REFERENCE_HZ * 2 ** (octaves + semitones / 12) * voiced
         mels, condition = self.decode(expanded, f0_hz, frame_mask)
         return Speech(mels, mel_lengths, path, f0_hz, condition)
@@ -554,7 +559,7 @@ def intonation(octaves: Tensor, voiced: Tensor, speaker_std: Tensor, rise: float
 
     frames_left = n_voiced - voiced.cumsum(1)
     glide = (1 - frames_left / RISE_FRAMES).clamp(min=0)
-    return mean + tune + rise * glide * (RISE_OCTAVES - tune) * speaker_std.sign()
+    return mean + tune + rise * glide * (RISE_OCTAVES - tune)
 
 
 class ConvBlock(nn.Module):
