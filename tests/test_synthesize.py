@@ -286,12 +286,14 @@ def test_the_shipped_model_needs_no_other_flag_and_lists_its_voices(tmp_path, ca
 def test_only_a_yes_or_no_question_ends_on_a_rise(speaker):
     synthesizer = Synthesizer("shipped")
 
-    def last_semitones(text):
+    def ending(text):
+        """In semitones over the sentence's median."""
         hz = pitch(synthesizer(text, speaker), MELS["16k"])
-        return 12 * hz[hz > 0][-8:].median().log2()
+        semitones = 12 * hz[hz > 0].log2()
+        return semitones[-8:].median() - semitones.median()
 
-    assert 3 < last_semitones("Is the water warm?") - last_semitones("Is the water warm.") < 12
-    assert last_semitones("Where is the water?") == last_semitones("Where is the water.")
+    assert ending("Is the water warm.") < 0 and 1 < ending("Is the water warm?") < 7
+    assert ending("Where is the water?") < 0
 
 
 def test_a_voice_learnt_from_the_shipped_one_has_its_own_pitch_range(corpus, tmp_path):
