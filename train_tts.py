@@ -130,7 +130,8 @@ def prepare(args: argparse.Namespace, run: Run) -> tuple[Clips, Clips, MelSettin
     corpus = cut_readings(corpus, tokenizer, args.out / "cuts.jsonl")
     check = TranscriptCheck(corpus, tokenizer) if args.check_text else None
     clips = tts.load(corpus, settings, tokenizer, args.cache, check)
-    train, valid = tts.split(clips, valid_corpus and tts.load(valid_corpus, settings, tokenizer, args.cache, check))
+    given = tts.load(valid_corpus, settings, tokenizer, args.cache, check) if valid_corpus else None
+    train, valid = tts.split(clips, given)
     texts = [u.text for u in (train + valid).utterances]
     if run.resuming:
         tokenizer.restore(run.inherited)

@@ -129,7 +129,7 @@ class Synthesizer:
         """The wave of a log mel (frames, mels), with its peak held under full scale."""
         parts = [mel]
         if len(mel) > MAX_VOCODED_FRAMES:
-            is_silent = np.isclose(mel, self._silence).all(1)
+            is_silent: Any = np.isclose(mel, self._silence).all(1)
             parts = np.split(mel, np.flatnonzero(is_silent[:-1] < is_silent[1:]) + 1)
         wave = np.concatenate(list(map(self._to_wave, parts)))
         return wave / max(1.0, float(abs(wave).max()) / MAX_PEAK)
