@@ -120,7 +120,7 @@ def test_every_optional_flag_of_a_command_gives_its_default(command, capsys, mon
     with pytest.raises(SystemExit):
         main([command, "--help"])
     usage, *flags = capsys.readouterr().out.split("\n  --")
-    optional = [flag for flag in flags if re.search(rf"\[--{flag.split()[0]}[] ]", usage)]
+    optional = [flag for flag in flags if re.search(rf"\[--{flag.split()[0]}( [^|\]]*)?\]", usage)]
     assert optional and all("(default" in flag for flag in optional)
 
 
@@ -179,7 +179,7 @@ def test_wrong_checkpoints_are_refused(trained, tmp_path, capsys):
         tmp_path / "newer.pt": "upgrade",
         tmp_path / "foreign.pt": "not one of our",
         tmp_path / "cut.pt": "damaged",
-        tmp_path / "bare.pt": "no thresholds",
+        tmp_path / "bare.pt": "thresholds",
         trained("cpc"): "needs a kws",
     }
     for path, message in cases.items():

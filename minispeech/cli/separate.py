@@ -13,10 +13,12 @@ from ..errors import InputError, say
 from . import common
 
 EVALUATE_FLAGS: dict[str, common.Option] = {
-    "--noise": {"type": Path, "nargs": "+", "action": "extend", "metavar": "DIR", "help": "separation: noise to add"},
+    "--noise": {
+        "type": Path, "nargs": "+", "action": "extend", "metavar": "DIR", "help": "separation: to add (default: none)"
+    },
     "--snr": {"type": flags.number(float, -100), "metavar": "DB", "help": "separation: of --noise (default: 10)"},
     "--reverb": {"type": flags.SHARE, "metavar": "SHARE", "help": "separation: of mixtures put in a room (default: 0)"},
-}
+}  # fmt: skip
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
