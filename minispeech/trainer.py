@@ -275,12 +275,12 @@ class Trainer:
         self._share(self.model.buffers())  # batch statistics differ between ranks; score those that get saved
         modes = {module: module.training for module in self.model.modules()}
         self.model.eval()
-        self._reseed(VALIDATING, self.rank)
         try:
             with torch.no_grad():
-                for batch in itertools.islice(batches, at_most):
+                for index, batch in enumerate(itertools.islice(batches, at_most)):
                     if self._signal:  # torchrun kills 30 s after its SIGTERM, so the save cannot wait
                         self._save() if self.world > 1 else self._stop(self._signal)
+                    self._reseed(VALIDATING, index, self.rank)  # whatever the script drew for a sample
                     yield _moved(batch, self.device)
         finally:
             for module, training in modes.items():  # parents come first, so a frozen part stays frozen

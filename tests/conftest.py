@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from minispeech.data import demo
+from minispeech.data.kws import recordings
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
@@ -116,3 +117,17 @@ def trained(corpus, tmp_path_factory):
         return runs[model] / "best.pt"
 
     return get
+
+
+@pytest.fixture(scope="session")
+def few_negatives(tmp_path_factory):
+    """The first of the bundled excerpts, which are quick to decode."""
+    bundle = torch.load(recordings.BUNDLED_NEGATIVES, weights_only=True)
+    path = tmp_path_factory.mktemp("bundle") / "negatives.pt"
+    torch.save({name: tensor[:12].clone() for name, tensor in bundle.items()}, path)
+    return path
+
+
+@pytest.fixture
+def light_bundle(few_negatives, monkeypatch):
+    monkeypatch.setattr(recordings, "BUNDLED_NEGATIVES", few_negatives)

@@ -33,18 +33,7 @@ def positives(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
-def few_negatives(tmp_path_factory):
-    """The first of the bundled excerpts, which are quick to decode."""
-    bundle = torch.load(BUNDLE, weights_only=True)
-    path = tmp_path_factory.mktemp("bundle") / "negatives.pt"
-    torch.save({name: tensor[:12].clone() for name, tensor in bundle.items()}, path)
-    return path
-
-
-@pytest.fixture(autouse=True)
-def light_bundle(few_negatives, monkeypatch):
-    monkeypatch.setattr(recordings, "BUNDLED_NEGATIVES", few_negatives)
+pytestmark = pytest.mark.usefixtures("light_bundle")
 
 
 @pytest.fixture(scope="module")

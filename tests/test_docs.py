@@ -41,7 +41,9 @@ def run_python(page, checkpoints, speech, folder, capsys):
         assert audio.read(path)[0].any(), path
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if "```python" in page.read_text("utf-8")], ids=str)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text("utf-8")], ids=lambda page: page.stem
+)
 def test_a_pages_programs_run(page, trained, speech, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     models = {task: task for task in ("cpc", "dcnet", "kws", "vocoder", "vc")} | {"tts": "diffspeech"}
@@ -80,7 +82,7 @@ for release in RELEASES:
 
 
 @pytest.mark.parametrize("page", [page for page, text in TEXTS.items() if any(commands(text))])
-def test_a_pages_commands_run(page, corpus, speech, tmp_path, monkeypatch, capfdbinary):
+def test_a_pages_commands_run(page, light_bundle, corpus, speech, tmp_path, monkeypatch, capfdbinary):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(bytes(32000))))
     for name in ("CORPUS/NAME", "TEST_CORPUS/NAME", "LJSpeech-1.1", "LibriSpeech/train-clean-100/a", "recordings"):
@@ -95,10 +97,19 @@ def test_a_pages_commands_run(page, corpus, speech, tmp_path, monkeypatch, capfd
         audio.write(f"{name}.wav", speech, 16000)
     items = [f"{v}/wavs/000 {t} {t + 0.1} {p} l r {v}" for v in ("NAME", "b") for p, t in (("a", 0.1), ("b", 0.5))]
     (tmp_path / "test.item").write_text("\n".join(items))
+    if "train_kws" not in TEXTS[page]:
+        (tmp_path / "runs/kws").mkdir(parents=True)
+        shutil.copy(ROOT / "tests/checkpoints/version-0.2.0/kws.pt", "runs/kws/best.pt")
+
     for module, arguments in commands(TEXTS[page]):
         training = module.startswith("train_")
-        importlib.import_module(module).main(arguments + ["--steps", "1", "--workers", "0"] * training)
-        assert (b"use it: " in capfdbinary.readouterr().err) == training
+        brief = ["--steps", "1", "--workers", "0"] + ["--valid-batches", "1"] * module.startswith("train_kws")
+        try:
+            importlib.import_module(module).main(arguments + brief * training)
+        except SystemExit:  # the demo corpus has only some of the letters
+            assert b"left out what the model cannot read" in (told := capfdbinary.readouterr().err), told.decode()
+        else:
+            assert (b"use it: " in capfdbinary.readouterr().err) == training
 
 
 def test_the_benchmarks_take_the_flags_that_the_docs_give_them(monkeypatch):

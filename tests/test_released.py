@@ -21,7 +21,7 @@ def test_every_earlier_format_has_fixtures():
 @pytest.mark.parametrize(
     "release, model", [(name, model) for name, models in released.RELEASES.items() for model in models]
 )
-def test_it_opens_and_resumes(release, model, tmp_path, capsys):
+def test_it_opens_and_resumes(release, model, light_bundle, tmp_path, capsys):
     path = released.FOLDER / release / f"{model}.pt"
     expected = json.loads(path.with_name("outputs.json").read_text())[model]
     assert released.output(model, path) == pytest.approx(expected, rel=0.01, abs=1e-3)

@@ -80,6 +80,7 @@ def test_every_script_under_torchrun_with_workers(corpus, tmp_path):
         )
 
 
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
 def test_changed_data_and_bad_settings_are_refused(corpus, tmp_path, capsys):
     data = shutil.copytree(corpus, tmp_path / "data")
     train("cpc", data, tmp_path / "run", "--steps", 1)

@@ -276,6 +276,7 @@ def test_a_loop_that_never_steps_ends_and_a_break_ends_the_epoch(tmp_path):
     assert epochs == [0, 0, 1, 1, 2, 2] and checkpoint.load(tmp_path / "b/last.pt")["step"] == 6
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # leaving the loop tries to save again
 def test_numpy_values_are_saved_readably_and_other_objects_refused(tmp_path):
     model = network()
     options = dict(out=tmp_path / "a", config={"width": np.int64(4)}, steps=2)

@@ -22,8 +22,9 @@ def glides(folder, octaves, rate=16000):
     folder.mkdir(parents=True)
     hz = 120 * 2 ** np.linspace(0, octaves, 2 * rate)
     wave = sum(np.sin(2 * np.pi * harmonic * hz.cumsum() / rate) / harmonic for harmonic in range(1, 8))
+    wave = np.pad(wave / 4, rate // 4) + np.random.default_rng(0).normal(0, 1e-3, len(wave) + rate // 2)  # in a room
     for name in "abc":
-        sf.write(folder / f"{name}.wav", np.pad(wave / 4, rate // 4), rate)
+        sf.write(folder / f"{name}.wav", wave, rate)
         (folder / f"{name}.txt").write_text(name)
 
 
