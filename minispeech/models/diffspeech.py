@@ -416,7 +416,7 @@ class DiffSpeech(FastSpeech):
         beta = torch.linspace(FIRST_BETA, LAST_BETA, diffusion_steps)
         self.register_buffer("alpha_bar", (1 - beta).cumprod(0), persistent=False)
 
-    def forward(  # type: ignore[override]
+    def forward(
         self, tokens: Tensor, token_lengths: Tensor, mels: Tensor, *rest: Any, diffusion: bool = True
     ) -> tuple[dict[str, Tensor], Speech]:
         """As `FastSpeech`. With `diffusion` that part is frozen, and only the denoiser's term has a gradient."""
@@ -436,9 +436,7 @@ class DiffSpeech(FastSpeech):
         return losses, speech
 
     @in_evaluation
-    def generate(  # type: ignore[override]
-        self, *inputs: Tensor, seed: int = 0, sampling_steps: int | None = None, **controls: Any
-    ) -> Speech:
+    def generate(self, *inputs: Tensor, seed: int = 0, sampling_steps: int | None = None, **controls: Any) -> Speech:
         """Algorithm 2: noise FastSpeech's mel up to the shallow step, and denoise it from there.
 
         That takes all k steps, or `sampling_steps` of DDIM. With 0, or before the denoiser's first update has moved

@@ -65,7 +65,7 @@ def _hear(clips: Iterable[np.ndarray], network: nn.Module) -> list[Tensor]:
 
 def align(train: Sounds, held: Sounds, network: nn.Module) -> dict[Utterance, np.ndarray]:
     """For each positive, the samples (MARKS,) at which it reaches the same points of its keyword as all the others."""
-    marks = {}
+    marks: dict[Utterance, np.ndarray] = {}
     for own, held_out in zip(train.positives, held.positives, strict=True):
         marks |= _align_keyword(own + held_out, network)
     return marks

@@ -149,6 +149,9 @@ class Scenes:
             return self.stages["normal"]
         return self.stages["easy" if progress < EASY_UNTIL else "hard"]
 
+    def batch(self, index: int, epoch: int, progress: float, rng: Generator) -> Any:
+        raise NotImplementedError
+
     def typical_frames(self) -> Tensor:
         """(frames, F) of a few batches from the middle of the curriculum, for a model to standardise its inputs by."""
         batches = [self.batch(0, 0, 0.5, np.random.default_rng(seed)) for seed in range(4)]
@@ -289,7 +292,7 @@ class KeywordBatches(Scenes):
             for piece in np.split(track, rng.integers(*SPLICE_SAMPLES, 8).cumsum()):
                 fill(piece, sounds.speech, speeds, rng)
         elif kind == "phrase":  # as short as a keyword, and alone, so that neither gives a keyword away
-            wave = excerpt(sounds.speech, rng.integers(*PHRASE_SAMPLES), speeds, rng)
+            wave = excerpt(sounds.speech, int(rng.integers(*PHRASE_SAMPLES)), speeds, rng)
             end = len(wave)
             envelope = np.interp(np.arange(end), [0, ATTACK_SAMPLES, end - RELEASE_SAMPLES, end], [0, 1, 1, 0])
             place(wave * envelope, track, rng)
@@ -312,7 +315,7 @@ class KeywordBatches(Scenes):
 
     def _word(self, speeds: Range, rng: Generator) -> np.ndarray:
         """A random keyword at a random speed, fast enough to fit in a scene."""
-        keyword = rng.integers(len(self.sounds.positives))
+        keyword = rng.choice(len(self.sounds.positives))
         dry, marks = self._positive(keyword, rng)
         wave = at_speed(dry, max(rng.uniform(*speeds), len(dry) / SCENE))
 
@@ -328,7 +331,7 @@ class KeywordBatches(Scenes):
             spliced = np.concatenate([rng.choice(matches) for matches in self.sounds.pieces[keyword]])
             return np.pad(at_unit_level(spliced), MARGIN), np.array([MARGIN, MARGIN + len(spliced)])
         clips = self.sounds.positives[keyword]
-        index = rng.integers(len(clips))
+        index = rng.choice(len(clips))
         marks = self.sounds.marks_of(clips, index)
         start = marks[0] - MARGIN
         return clips[index][start : marks[-1] + MARGIN, 0], marks - start
@@ -380,7 +383,7 @@ def weaken_onset(word: np.ndarray, rng: Generator) -> None:
     wave, labels = word
     at = percents(labels)
     if rng.random() < 0.5:
-        start, end = at[[0, rng.integers(10, 30)]]
+        start, end = at[0], at[rng.integers(10, 30)]
         wave[:start] *= 0.1
         wave[start:end] *= 0.1 ** np.linspace(1, 0, end - start)
     else:

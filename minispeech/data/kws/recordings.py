@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -167,11 +168,16 @@ def measured_rooms(path: Path) -> list[np.ndarray]:
 
 def preview(folder: Path, keywords: Sequence[str], train: Sounds, held: Sounds) -> str:
     """Write the trim preview of the Nth keyword as `kept-N.wav`, `.png` and `.txt`, and give a line about each."""
+
+    def trim(clips: Clips, index: int) -> tuple[np.ndarray, int, int]:
+        start, *_, end = train.marks_of(clips, index)
+        return clips[index].ravel(), start, end
+
     lines = []
     for number, (keyword, own, held_out) in enumerate(zip(keywords, train.positives, held.positives, strict=True), 1):
         clips = own + held_out
         path = folder / f"kept-{number}.wav"
-        write_preview(path, clips, lambda i, clips=clips: (clips[i].ravel(), *train.marks_of(clips, i)[[0, -1]]), 100)
+        write_preview(path, clips, partial(trim, clips), count=100)
         lines.append(f"{keyword!r}: {len(clips)} recordings; check that {path} holds the whole word of each")
     return "\n".join(lines)
 
@@ -267,7 +273,7 @@ def is_unlabelled(corpus: Corpus) -> bool:
 def keywords_in(corpus: Corpus, keywords: Sequence[str]) -> dict[Utterance, str]:
     """Each recording's keyword, or "" for other speech. Speech that only mentions a keyword is left out."""
     by_name = {plain(keyword): keyword for keyword in keywords}
-    by_place = {}
+    by_place: dict[tuple[Path, float], str] = {}
     for part in corpus.parts or [corpus]:  # each is judged by its own folders, as if it had been given alone
         found = {u: _keyword_of(u, by_name) for u in part.utterances}
         keyword = by_name.get(plain(part.root.resolve().name))
