@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,6 +46,9 @@ class Clips:
     def __getitem__(self, index: int | np.integer) -> np.ndarray:
         place = self._places[index]
         return np.ndarray((place.rows, place.width), np.float16, _mapped(place.file), place.offset)
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return map(self.__getitem__, range(len(self)))
 
     def __add__(self, other: "Clips") -> "Clips":
         return Clips(self.utterances + other.utterances, self._places + other._places)
