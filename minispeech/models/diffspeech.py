@@ -77,7 +77,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         dilation_cycle=2,
         shallow_steps=20,  # ᾱ is 0.89 there
         residual_std=0.12,
-        temperature=0.8,
+        temperature=0.2,  # after minutes of training the detail is mostly grain, and more of it sounds rough
     ),
     "paper": {},
 }
