@@ -78,7 +78,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--single-rate", type=flags.SHARE, default=0.5, help="the share of batches with one channel")
 
     # A flag is as typed, else as in the resumed run, else as in RECIPES, else its `default` above.
-    args = flags.parse(parser, argv, "kws", RECIPES, fixed=("keywords", "states", "freeze", "from_scratch"))
+    fixed = "keywords", "states", "freeze", "from_scratch", "false_alarms"  # best.pt keeps its thresholds
+    args = flags.parse(parser, argv, "kws", RECIPES, fixed=fixed)
     if args.data and not args.keywords:
         parser.error("--data needs --keywords: the names of the folders that hold your words")
     if args.from_scratch and args.init:
@@ -210,7 +211,7 @@ def main(argv: list[str] | None = None) -> None:
     if trainer.is_writer:
         with trainer.samples() as folder:
             trainer.say(preview(folder, args.keywords, train, held))
-        trainer.extra["recordings"] = [signature(utterance) for clips in own for utterance in clips.utterances]
+        trainer.extra["recordings"] = list(map(signature, train.utterances() + held.utterances()))
 
     # A short validation comes first, so that a mistake in it shows at once.
     lowest = lowest_threshold(train, held)

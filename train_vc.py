@@ -45,7 +45,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--crop-frames", type=flags.number(int, 32), default=128, help="mel frames in an excerpt")
     add("--speed-range", type=flags.number(float, 0, 0.5), default=0.2, help="as a log; 0 perturbs nothing")
     args = flags.parse(parser, argv, "vc", RECIPES, inherited=["features", "input"])
-    if args.resuming and "units" not in parser.parse_args(argv):
+    if args.resuming and "units" not in args.typed:
         args.units = None  # the checkpoint holds the encoder, so the file that it came from may change or go
     return args
 

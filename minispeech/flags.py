@@ -188,7 +188,13 @@ def parse(
     settled = {**defaults, **recipe, **kept, **typed, "out": out}
     keeps_sizes = resumed or (follows_init and model == kept.get("model"))
     return argparse.Namespace(
-        **settled, settled=settled, task=task, start=start, resuming=bool(resumed), keeps_sizes=bool(keeps_sizes)
+        **settled,
+        settled=settled,
+        typed=typed,
+        task=task,
+        start=start,
+        resuming=bool(resumed),
+        keeps_sizes=bool(keeps_sizes),
     )
 
 

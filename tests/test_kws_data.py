@@ -298,3 +298,12 @@ def test_the_paper_preset_is_frame_cross_entropy_from_scratch(tmp_path):
 
     args = train_kws.parse(["--preset", "paper", "--out", str(tmp_path)])
     assert (args.start, args.detection_weight, args.augment, args.optimizer) == (None, 0, 0, "adam")
+
+
+def test_noise_and_hard_negatives_that_are_given_twice_are_never_on_both_sides(corpus, tmp_path):
+    for name in ("a", "b", "c", "more/d", "more/e", "more/f"):
+        audio.write(tmp_path / f"{name}.wav", seeded(0).normal(0, 0.1, 8000), 16000)
+    noise = [tmp_path, tmp_path / "more"]
+    train, held = load_sounds(read_corpus(corpus), None, ["minami"], noise=noise, hard_negatives=[corpus])
+    assert sum(map(len, train.noise + held.noise)) == 6 and train.hard_negatives
+    assert not {u.path for u in train.utterances()} & {u.path for u in held.utterances()}

@@ -141,3 +141,13 @@ def test_other_models_and_a_file_in_the_way_are_refused(tmp_path, capsys):
             main(["export", str(path), "--out", str(tmp_path / f"{name}.onnx")])
         assert reason in capsys.readouterr().err
     assert not list(tmp_path.glob("*.onnx"))
+
+
+def test_a_voice_is_written_without_its_lexicon_and_the_command_exits_2(tmp_path, monkeypatch):
+    state = checkpoint.load(ROOT / "minispeech/weights/tts.pt")
+    state["config"]["lexicon"] = {"nginx": "engine ex"}
+    checkpoint.save(state, tmp_path / "voice.pt")
+    monkeypatch.setattr(piper, "trace", lambda *_, **__: b"graph")
+    with pytest.raises(SystemExit, match="2"):
+        main(["export", str(tmp_path / "voice.pt")])
+    assert (tmp_path / "voice.onnx").read_bytes() == b"graph"

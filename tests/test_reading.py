@@ -113,6 +113,12 @@ def test_a_reading_is_cut_trained_on_and_read_back(sentences, english, tmp_path,
     for u, start, end in zip(cuts, edges, edges[1:], strict=False):
         assert abs(u.start_s - start) < 0.45 and abs(u.end_s - end) < 0.45
 
+    # What was held out stays so when the cuts are given as --data.
+    corpus = read_corpus(tmp_path / "data")
+    corpus.utterances = [replace(u, split="test") for u in corpus.utterances]
+    cut_readings(corpus, english, tmp_path / "held.jsonl")
+    assert {u.split for u in read_corpus(tmp_path / "held.jsonl").utterances} == {"test"}
+
     # The user's edits are never replaced.
     (run / "cuts.jsonl").write_text(edited := json.dumps({"path": "mine.wav"}))
     with pytest.raises(InputError, match="holds other cuts"):

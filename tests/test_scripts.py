@@ -219,3 +219,38 @@ def test_plot_and_a_missing_extra(trained, tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     assert "c.png exists" in refused(capsys, main, arguments)
     assert "pip install matplotlib" in refused(capsys, main, [*arguments, "--overwrite"])
+
+
+@pytest.mark.parametrize("model, flag", [("kws", "--false-alarms"), ("fastspeech", "--lexicon")])
+def test_a_flag_that_would_not_reach_the_best_checkpoint_is_refused(model, flag, trained, corpus, tmp_path, capsys):
+    run = shutil.copytree(trained(model).parent, tmp_path / "run")
+    (tmp_path / "words.txt").write_text("zzz salo\n")
+    value = tmp_path / "words.txt" if flag == "--lexicon" else 0.1
+    assert f"cannot resume, because {flag}" in refused(capsys, train, model, corpus, run, flag, value)
+
+
+def test_a_run_on_a_dump_records_its_features_and_refuses_others(tmp_path, capsys):
+    for part, array in (("in", np.array([3, 4, 5])), ("out", np.random.default_rng(0).normal(size=(30, 80)))):
+        (folder := tmp_path / f"org/train/{part}_tacotron").mkdir(parents=True)
+        for name in "abc":
+            np.save(folder / f"{name}-feats.npy", array)
+    arguments = "tacotron", tmp_path / "org", tmp_path / "run", "--steps", 1
+    assert "not --features hifigan" in refused(capsys, train, *arguments, "--features", "hifigan")
+    assert checkpoint.load(train(*arguments) / "last.pt")["flags"]["features"] == "ttslearn"
+    train(*arguments)
+
+
+def test_a_command_does_all_the_audio_in_a_folder_or_exits_2(trained, speech, tmp_path, capsys):
+    for name in ("a", "b", "_background_noise_/c"):
+        audio.write(tmp_path / f"in/{name}.wav", speech, 16000)
+    command = ["encode", str(trained("cpc")), str(tmp_path / "in"), "--out", str(tmp_path / "out"), "--overwrite"]
+    main(command)
+    assert len(list((tmp_path / "out").rglob("*.npy"))) == 3
+    (tmp_path / "in/metadata.csv").write_text("a|salo\n")
+    assert "its list lacks 2 recordings" in refused(capsys, main, command)
+
+
+def test_a_vocoder_is_never_replaced_whatever_its_name(tmp_path, capsys):
+    vocoder = str(shutil.copy(ROOT / "minispeech/weights/vocoder-16k.pt", tmp_path / "vocoder.bin"))
+    command = ["export", "shipped", "--vocoder", vocoder, "--out", vocoder, "--overwrite"]
+    assert "is an input or a checkpoint" in refused(capsys, main, command)

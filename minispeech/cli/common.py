@@ -11,6 +11,7 @@ import numpy as np
 
 from .. import audio, flags
 from ..data.corpus import Utterance, read_corpus
+from ..data.corpus.files import audio_under
 from ..data.corpus.utterances import identity
 from ..errors import InputError, describe, left_out, warn
 from ..trainer import pick_device
@@ -52,7 +53,8 @@ def add_shared(parser: argparse.ArgumentParser, *names: str) -> None:
 
 def check_outputs(args: argparse.Namespace, paths: Iterable[Path], inputs: Iterable[Path | None] = ()) -> None:
     """Call before any work. A file is replaced only under --overwrite, and an input or a checkpoint never."""
-    protected = {identity(path) for path in (getattr(args, "checkpoint", None), *inputs) if path}
+    checkpoints = map(vars(args).get, ("checkpoint", "vocoder"))
+    protected = {identity(path) for path in (*checkpoints, *inputs) if path}
     for path in paths:
         try:
             path.stat()  # which also refuses a path through a file
@@ -107,7 +109,12 @@ def _gather(paths: Sequence[Path], other_endings: Sequence[str]) -> list[Utteran
         except (InputError, OSError) as error:
             left_out(describe(error))
             continue
-        utterances += corpus.utterances
+        found = corpus.utterances + corpus.noise
+        utterances += found
+        if path.is_dir() and any(u.listed for u in found):
+            taken = {identity(file) for u in found for file in (u.path, *u.sources)}
+            if unlisted := [file for file in audio_under(path) if identity(file) not in taken]:
+                left_out(f"{path}: its list lacks {len(unlisted)} recordings, such as {unlisted[0]}; give their paths")
         for line in corpus.skipped:
             left_out(line)
         for note in corpus.notes:

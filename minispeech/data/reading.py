@@ -195,6 +195,8 @@ def cut_readings(corpus: Corpus, tokenizer: Tokenizer, listing: Path) -> Corpus:
     lines = []
     for u in utterances:
         row = {"start": u.start_s, "end": u.end_s, "text": u.text, "speaker": u.speaker, "path": u.path.absolute()}
+        if u.split:
+            row["split"] = u.split
         lines.append(json.dumps(row, ensure_ascii=False, default=str))
     if listing.exists() and read_lines(listing) != lines:
         raise InputError(f"{listing} holds other cuts; give it as --data, or move it away")

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from ..checkpoint import replacing
-from ..errors import InputError, warn
+from ..errors import InputError, left_out
 from ..models.diffspeech import FastSpeech
 from ..synthesize import Synthesizer
 from ..text import Tokenizer
@@ -163,7 +163,7 @@ def export(path: str | Path, out: str | Path, vocoder: str | Path = "shipped") -
     if not language or language.startswith("cmn"):  # Piper's espeak writes two of its tones alike
         raise InputError(f"{path}: Piper sends espeak's phonemes; train with --language, and not Mandarin")
     if synthesizer.tokenizer.config()["lexicon"]:
-        warn(f"{path}: Piper does not use its lexicon; give Piper such a word as [[ phonemes ]]")
+        left_out(f"{path}: Piper does not use its lexicon; give Piper such a word as [[ phonemes ]]")
 
     speakers: dict[Any, int] = {name: index for index, name in enumerate(synthesizer.speakers)}
     n_speakers = len(speakers)

@@ -70,6 +70,9 @@ class Sounds:
         groups = self.positives + self.speech + self.noise + self.hard_negatives
         return [clips for clips in groups if clips.first.path != BUNDLED_NEGATIVES]
 
+    def utterances(self) -> list[Utterance]:
+        return [utterance for clips in self.own() for utterance in clips.utterances]
+
     def marks_of(self, clips: Clips, index: int) -> np.ndarray:
         """Samples that cut a positive's word into like parts, from its start to its end. Unaligned, it is one part."""
         return self.marks.get(clips.utterances[index], np.array([MARGIN, clips.lengths[index] - MARGIN]))
@@ -83,7 +86,7 @@ def load_sounds(
     """Cache the recordings, and give the sounds for training and those held out for validation.
 
     The two share no recording, and no speaker where enough are named. What `data` holds besides the keywords is other
-    speech, like `negatives`. All of `hard_negatives` goes to training.
+    speech, like `negatives`. All of `hard_negatives` goes to training, but for what is held out already.
     """
     if len(set(map(plain, keywords)) - {""}) < len(keywords):
         raise InputError(f"--keywords {keywords}: each needs a name of its own")
@@ -107,7 +110,9 @@ def load_sounds(
             divide(load_whole(corpus, new, cache), train.speech, held.speech, HELD_OUT["speech"])
             used += new
     add_noise(train, held, data, noise, cache)
-    train.hard_negatives = [load_whole(c, c.utterances, cache).trainable() for c in map(read_corpus, hard_negatives)]
+    for corpus in map(read_corpus, hard_negatives):
+        if new := apart_from(held.utterances(), corpus.utterances):
+            train.hard_negatives.append(load_whole(corpus, new, cache).trainable())
     return train, held
 
 
@@ -128,8 +133,11 @@ def load_sentences(corpus: Corpus, longest: int, cache: Path | None) -> Clips:
 def add_noise(train: Sounds, held: Sounds, data: Corpus, paths: Sequence[Path], cache: Path | None) -> None:
     """Add the noise at `paths`, and any that comes with `data`."""
     own = [Corpus(data.root, data.noise, {"background noise"})] if data.noise else []
+    used: list[Utterance] = []  # noise that is given twice could be on both sides
     for corpus in (*map(read_corpus, paths), *own):
-        divide(load_whole(corpus, corpus.utterances, cache), train.noise, held.noise, HELD_OUT["noise"])
+        if new := apart_from(used, corpus.utterances):
+            divide(load_whole(corpus, new, cache), train.noise, held.noise, HELD_OUT["noise"])
+            used += new
 
 
 def add_bundled_negatives(train: Sounds, held: Sounds, cache: Path | None) -> None:
