@@ -184,10 +184,13 @@ def save_sample(trainer: Trainer, model: Model, batch: SentenceBatch, alignment:
     mels, *_ = model.generate(batch.tokens[:1], batch.token_lengths[:1], batch.speakers[:1])
     mel = mels[0].cpu().nan_to_num()  # a wild sample must not end the run
     wave = choose_vocoder(None, settings)(mel)
+    n_frames = batch.mel_lengths[0]
+    n_steps = n_frames * alignment.shape[1] // batch.mels.shape[1]  # Tacotron makes several frames a step
+    unpadded = batch.mels[0, :n_frames], alignment[0, :n_steps, : batch.token_lengths[0]]
     with trainer.samples() as folder:
         path = folder / f"{trainer.steps_done:08d}.wav"
         audio.write(path, wave.clip(-1, 1), settings.rate)
-        save_picture(path.with_suffix(".png"), batch.mels[0], alignment[0], mel)
+        save_picture(path.with_suffix(".png"), *unpadded, mel)
 
 
 def validate(trainer: Trainer, model: Model, valid_set: SentenceBatches, settings: MelSettings) -> dict[str, Any]:

@@ -534,7 +534,10 @@ class Trainer:
                 self._log_bytes = file.truncate(min(file.tell(), self._log_bytes))
             for path in self.out.glob(NUMBERED):
                 if path.name > self._numbered_name():
-                    os.renames(path, self.out / "superseded" / path.name)
+                    aside = self.out / "superseded"
+                    while (aside / path.name).exists():  # from an earlier rewind
+                        aside /= "superseded"
+                    os.renames(path, aside / path.name)
         if tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 

@@ -206,6 +206,12 @@ def test_evaluate_scores_the_rest_of_a_corpus_with_a_bad_file_and_exits_2(traine
     assert "bad.wav" in printed.err and json.loads(printed.out)["bitrate"] > 0
 
 
+def test_export_refuses_the_flags_of_the_other_task(trained, tmp_path, capsys):
+    for model, flags in (("fastspeech", "--audio"), ("kws", "--vocoder mine.pt")):
+        arguments = f"export {trained(model)} --out {tmp_path / 'a.onnx'} {flags}".split()
+        assert "are for keywords" in refused(capsys, main, arguments)
+
+
 def test_plot_and_a_missing_extra(trained, tmp_path, capsys, monkeypatch):
     from matplotlib.image import imread
 

@@ -118,6 +118,8 @@ def test_best_newest_and_an_older_checkpoint(tmp_path):
     assert len(toy.run(low, resume=low / "step-00000004.pt", **options).seen) == 2
     assert same_weights(low / "last.pt", low / "superseded/step-00000006.pt")
     assert checkpoint.load(low / "best.pt")["step"] == 2
+    toy.run(low, resume=low / "step-00000004.pt", **options)
+    assert len(list(low.rglob("step-00000006.pt"))) == 3  # a second rewind replaces nothing
 
 
 def test_validation_is_weighted_by_sample_and_can_run_alone(tmp_path, capsys):

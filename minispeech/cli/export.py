@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from .. import flags, pretrained
+from ..errors import InputError
 from ..export import kws, piper
 from . import common
 
@@ -20,7 +21,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     out = args.out or args.checkpoint.with_suffix(".onnx")
     common.check_outputs(args, [out, Path(f"{out}.json")])
-    if str(args.checkpoint) == "shipped" or pretrained.load(args.checkpoint)["task"] == "tts":
+    is_voice = str(args.checkpoint) == "shipped" or pretrained.load(args.checkpoint)["task"] == "tts"
+    if (args.audio or args.channels > 1) if is_voice else args.vocoder != "shipped":
+        raise InputError(f"{args.checkpoint}: --audio and --channels are for keywords, and --vocoder for voices")
+    if is_voice:
         piper.export(args.checkpoint, out, args.vocoder)
     else:
         kws.export(args.checkpoint, out, args.channels, audio=args.audio)
