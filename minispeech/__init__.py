@@ -1,3 +1,3 @@
-"""Train speech models from a folder of audio. A module's public names are those in its `__all__`."""
+"""Train speech models from a folder of audio."""
 
 __version__ = "0.2.0"

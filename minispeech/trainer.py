@@ -637,7 +637,8 @@ class Trainer:
                 line += f"  {name} {value:.4g}"
                 if self._board:
                     self._board.add_scalar(f"{split}/{name}", value, self.steps_done)
-                    self._board.flush()
+        if self._board:
+            self._board.flush()
         self.say(line)
 
     @contextlib.contextmanager

@@ -188,11 +188,6 @@ def find_sentence(wave: np.ndarray, rate: int) -> tuple[int, int]:
     return start, end
 
 
-def trim_silence(wave: np.ndarray, rate: int) -> np.ndarray:
-    """The part of a wave that `find_sentence` gives."""
-    return wave[slice(*find_sentence(wave, rate))]
-
-
 def find_word(wave: np.ndarray, rate: int) -> tuple[int, int]:
     """The start and end, in samples, of the strongest word or short phrase, with pauses of up to 0.8 s inside it."""
     hop = rate // FRAMES_PER_SECOND

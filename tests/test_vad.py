@@ -8,7 +8,7 @@ import scipy.signal
 
 from minispeech import audio
 from minispeech.data import demo
-from minispeech.vad import find_sentence, find_word, runs, trim_silence
+from minispeech.vad import find_sentence, find_word, runs
 
 RATE = 16000
 
@@ -78,7 +78,7 @@ def test_a_consonant_after_a_closure_is_kept():
 
 @pytest.mark.parametrize("wave", [np.zeros(0), np.zeros(170), np.zeros(8000), hiss(0.5, 0.1), np.sin(np.arange(8000))])
 def test_a_clip_with_nothing_to_tell_apart_is_kept_whole(wave):
-    assert len(trim_silence(wave, RATE)) == len(wave)
+    assert len(wave[slice(*find_sentence(wave, RATE))]) == len(wave)
     assert np.ptp(find_word(wave, RATE)) > len(wave) - 160
 
 

@@ -17,6 +17,7 @@ from ..errors import InputError, describe, left_out, warn
 from ..trainer import pick_device
 
 CHECKPOINT_ENDINGS = (".pt", ".pth", ".ckpt", ".pkl")
+PIPE = Path("-")
 
 
 def _device(name: str) -> str:

@@ -22,7 +22,9 @@ def run(args: argparse.Namespace) -> None:
     out = args.out or args.checkpoint.with_suffix(".onnx")
     common.check_outputs(args, [out, Path(f"{out}.json")])
     is_voice = str(args.checkpoint) == "shipped" or pretrained.load(args.checkpoint)["task"] == "tts"
-    if (args.audio or args.channels > 1) if is_voice else args.vocoder != "shipped":
+    has_keyword_flags = args.audio or args.channels > 1
+    has_voice_flags = args.vocoder != "shipped"
+    if (is_voice and has_keyword_flags) or (not is_voice and has_voice_flags):
         raise InputError(f"{args.checkpoint}: --audio and --channels are for keywords, and --vocoder for voices")
     if is_voice:
         piper.export(args.checkpoint, out, args.vocoder)

@@ -17,7 +17,6 @@ from ..errors import InputError, optional
 from ..plot import plot_det
 from . import common
 
-PIPE = Path("-")
 SAVED_BEFORE_S = 0.7  # of audio before an event, in its clip
 SAVED_AFTER_S = 0.2
 REMEMBERED_S = 10  # longer than the longest keyword, the latency and SAVED_BEFORE_S together
@@ -81,10 +80,12 @@ def run(args: argparse.Namespace) -> None:
         for utterance in utterances if args.save else ():
             yield from args.save.glob(f"{glob.escape(utterance.name)}{CLIP_ENDING}")
 
-    if PIPE in args.inputs:
-        args.inputs.remove(PIPE)
+    if common.PIPE in args.inputs:
+        args.inputs.remove(common.PIPE)
         pipe: Any = sys.stdin.buffer
-        listen(Utterance(time.strftime("%Y-%m-%d-%H%M%S"), PIPE), *audio.read_pipe(pipe, args.rate, args.channels))
+        listen(
+            Utterance(time.strftime("%Y-%m-%d-%H%M%S"), common.PIPE), *audio.read_pipe(pipe, args.rate, args.channels)
+        )
     common.for_each(args, [], lambda file, _: listen(file, *common.stream(file)), more_outputs=earlier_clips)
 
 

@@ -20,7 +20,6 @@ SAMPLING_STEPS: common.Option = dict(
     type=flags.WHOLE, metavar="N", help="DiffSpeech: DDIM steps; 0 is no diffusion (default: the full sampler)"
 )
 EVALUATE_FLAGS = {"--sampling-steps": SAMPLING_STEPS, "--vocoder": common.VOCODER}
-PIPE = Path("-")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -43,7 +42,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def _read_text(args: argparse.Namespace) -> Iterator[str]:
     """The lines. Those of standard input come as they are written."""
-    if args.text_file != PIPE:
+    if args.text_file != common.PIPE:
         yield from read_lines(args.text_file) if args.text_file else args.text.splitlines()
         return
     for line in codecs.iterdecode(sys.stdin.buffer, "utf-8-sig", "replace"):
@@ -93,7 +92,7 @@ def run(args: argparse.Namespace) -> None:
             print(*synthesizer.speakers, sep="\n", flush=True)
         elif args.out:
             _write_lines(args, synthesizer, inputs)
-        elif args.out_file == PIPE:
+        elif args.out_file == common.PIPE:
             audio.write_pipe(sys.stdout.buffer, synthesizer.stream(_read_text(args), args.speaker), synthesizer.rate)
         else:
             common.check_outputs(args, [args.out_file], inputs)
