@@ -7,7 +7,7 @@ HERE = Path(__file__).parent
 TASKS = sorted(path.stem.removeprefix("train_") for path in HERE.glob("train_*.py"))
 EXTRAS = {"plots": ["matplotlib>=3.7"], "tensorboard": ["tensorboard"], "onnx": ["onnx", "onnxscript", "onnxruntime"]}
 EXTRAS["text"] = ["phonemizer>=3.6", "espeakng-loader"]  # both bring GPL code, so they stay optional
-ORACLES = ["scipy", "librosa", "pyroomacoustics", "wyoming", "piper-tts"]  # what the tests check us against
+ORACLES = ["scipy", "librosa", "pyroomacoustics", "wyoming", "piper-tts", "pyannote.metrics"]  # for the tests
 CHECKS = ["pytest", "pytest-xdist", "ruff", "mypy", "types-tqdm", *ORACLES]
 
 setup(

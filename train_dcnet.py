@@ -12,13 +12,23 @@ from minispeech.data.corpus import read_corpora
 from minispeech.data.dcnet import MixtureBatch, Mixtures, Spectra, load, load_sounds, split, split_noise
 from minispeech.errors import InputError, clean_exit
 from minispeech.metrics import si_sdr_improvement
-from minispeech.models.dcnet import PRESETS, DCNet, Heads, classic_loss, kmeans_loss, solo_loss
+from minispeech.models.dcnet import (
+    PRESETS,
+    DCNet,
+    Heads,
+    classic_loss,
+    gain_loss,
+    kmeans_loss,
+    power,
+    solo_loss,
+    voiceprint_loss,
+)
 from minispeech.script import Run
 from minispeech.separate import WindowSeparator
 from minispeech.trainer import Trainer
 
 # Each preset's defaults for the flags, and how it hears a wave. Its model's sizes are in models/dcnet.py.
-RECIPES = {
+RECIPES: flags.Recipes = {
     "small": {
         "steps": 6000,
         "loss": "kmeans",
@@ -44,15 +54,18 @@ RECIPES = {
         "clip_norm": 200.0,
         "validate_every": 20_000,
     },
+    "init": {"steps": 2000, "lr": 5e-4, "validate_every": 500},  # gentle, so that trained weights keep what they know
 }
 SPECTRA = {"small": Spectra(n_fft=384, hop=192, normalise=True, knee_hz=1200), "paper": Spectra()}
 PASSES = {"small": 2, "paper": 1}  # that `separate` averages; frames that lie far apart gain from a second
 DEPARTURES = {
-    "small": "a small BLSTM in a pitch grid, longer frames, a loss through k-means, speed changes, turns, and SOAP",
+    "small": "a small BLSTM in a pitch grid, longer frames, a loss through k-means, turns, voiceprints, and SOAP",
     "paper": "bins are not weighted by the size of their class, and k-means gives soft masks",
 }
 SILENCE_DB = 40.0
-SOLO_WEIGHT = 0.2
+GAIN_WEIGHT = 2.0
+SOLO_WEIGHT = 0.4
+PRINT_WEIGHT = 0.1
 VALID_BATCHES = 8  # of fresh mixtures; ready ones are all used
 
 
@@ -99,6 +112,7 @@ def prepare(args: argparse.Namespace, run: Run, spectra: Spectra) -> tuple[Mixtu
         turns=args.turns,
         reverb=args.reverb,
         noise=train_noise,
+        vary_noise=True,
         device=run.data_device,
     )
     # Validation takes no turns: SI-SDR is not defined for a speaker who says nothing.
@@ -118,7 +132,9 @@ def criterion(heads: Heads, batch: MixtureBatch, config: dict[str, Any]) -> Tens
     if config["loss"] == "classic":
         loss = classic_loss(embeddings, batch.mixture, batch.sources, gains=gains, silence_db=config["silence_db"])
     else:
-        loss = kmeans_loss(embeddings, batch.mixture, batch.sources, gains=gains, skip_solos=solo_logits is not None)
+        loss = kmeans_loss(embeddings, batch.mixture, batch.sources, gains=gains)
+    if gains is not None:
+        loss = loss + GAIN_WEIGHT * gain_loss(gains, batch.mixture, batch.sources)
     if solo_logits is not None:
         loss = loss + SOLO_WEIGHT * solo_loss(solo_logits, batch.sources)
     return loss
@@ -194,6 +210,12 @@ def main(argv: list[str] | None = None) -> None:
 
             # Loss: bins should lie together if they have the same loudest speaker, of the sources (B, K, T, F).
             loss = criterion(predicted, batch, config)
+
+            # Apart from that, the voiceprints learn from the clean sources to know a voice again.
+            if model.voiceprints:
+                print_loss = voiceprint_loss(model.voiceprints(power(batch.sources).flatten(0, 1)))
+                trainer.log(print_loss=print_loss)
+                loss = loss + PRINT_WEIGHT * print_loss
 
             # Backward, and the update.
             trainer.backward(loss)

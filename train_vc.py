@@ -15,7 +15,6 @@ from minispeech.data.vc import VCBatch, VCBatches, content, statistics
 from minispeech.data.vocoder import load_waves
 from minispeech.errors import InputError, clean_exit
 from minispeech.features import MELS, MelSettings
-from minispeech.models import cpc
 from minispeech.models.cpc import Encoder
 from minispeech.models.vc import PRESETS, Decoder
 from minispeech.pictures import save_picture
@@ -25,9 +24,10 @@ from minispeech.vocode import choose_vocoder
 
 # Each preset's defaults for the flags. Its model's sizes are in models/vc.py.
 SHARED = {"optimizer": "soap", "beta2": 0.98, "weight_decay": 0.05}
-RECIPES = {
+RECIPES: flags.Recipes = {
     "small": {**SHARED, "steps": 3000, "batch_size": 8, "lr": 4e-3, "validate_every": 1000},
     "paper": {**SHARED, "steps": 100_000, "batch_size": 64, "lr": 1e-3, "validate_every": 5000},
+    "init": {"steps": 1000, "lr": 1e-3, "validate_every": 200},  # for minutes of one voice
 }
 DEPARTURES = "a convolutional decoder of mels, which is given the pitch, and by default unquantised vectors"
 VALID_SHARE = 0.02  # of the recordings
@@ -83,11 +83,7 @@ def main(argv: list[str] | None = None) -> None:
     run = Run(args)
 
     # Encoder: it is frozen, and it stays in the checkpoint, which is then all that `convert` needs.
-    if args.data or args.units or run.start:
-        encoder, encoder_config = find_encoder(args.units, run.start)
-    else:  # for the demo corpus, an untrained one will do
-        encoder_config = {"model": {**cpc.PRESETS["small"], "n_mels": 40}, "features": "normalised"}
-        encoder = Encoder(**encoder_config["model"])
+    encoder, encoder_config = find_encoder(args.units, run.start)
     encoder.requires_grad_(False)
 
     # Data: excerpts of the target voices. The encoder hears each perturbed (at another speed, in a room and in

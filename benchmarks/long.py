@@ -2,7 +2,7 @@
 
 For each checkpoint, the peak memory and CPU time of its command on 3 and 30 minutes. For separation, also two minutes
 of each pair of the corpus's first four speakers: talking at once, against the same audio separated piece by piece; and
-in a conversation of turns with some overlap.
+in a conversation of turns with some overlap, whose diarisation error pyannote.metrics gives.
 """
 
 import argparse
@@ -13,15 +13,18 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from pyannote.core import Annotation, Segment, Timeline
+from pyannote.metrics.diarization import DiarizationErrorRate
 
 from benchmarks.runs import report
-from minispeech import audio, checkpoint
+from minispeech import audio, checkpoint, diarize
 from minispeech.convert import Converter
 from minispeech.data.corpus import read_corpus
 from minispeech.metrics import si_sdr, si_sdr_improvement
 from minispeech.separate import Separator
 
 COMMANDS = dict(cpc="encode", dcnet="separate", kws="spot", vocoder="vocode", vc="convert")
+ERRORS = ("missed detection", "false alarm", "confusion")
 COST_RATE = 16000
 N_VOICES = 4
 VOICE_S = 120
@@ -31,6 +34,7 @@ PAUSE_S = 6
 TURN_RANGE_S = (2.5, 8.0)
 GAP_RANGE_S = (-1.0, 0.5)  # from the end of a turn to the start of the next; below 0 they overlap
 MONOLOGUE_S = 30
+COLLAR_S = 0.5  # round each change in the reference, which is not scored: 0.25 s on each side, as NIST has it
 
 # A child's peak counts what its parent held, so this small process stands in between.
 PEAK_OF_CHILD = """
@@ -115,6 +119,22 @@ def turns(n_samples: int, rate: int) -> list[slice]:
     return spans
 
 
+def diarization_error(outputs: np.ndarray, spans: list[slice], rate: int) -> dict[str, float]:
+    """The error rate and its parts, as shares of the speech. The reference is the turns, with the pauses in them."""
+    diarizer = diarize.Diarizer(rate)
+    for _ in diarizer.listen([outputs.T]):
+        pass
+    found, reference = Annotation(), Annotation()
+    for start_s, end_s, speaker in diarizer.turns():
+        found[Segment(start_s, end_s), speaker] = speaker
+    for index, span in enumerate(spans):
+        reference[Segment(span.start / rate, span.stop / rate)] = index % 2
+    whole = Timeline([Segment(0, outputs.shape[1] / rate)])
+    seconds = DiarizationErrorRate(collar=COLLAR_S)(reference, found, uem=whole, detailed=True)
+    parts = {name.split()[0]: seconds[name] / seconds["total"] for name in ERRORS}
+    return {"diarization_error": sum(parts.values()), **parts}
+
+
 def conversation(separator: Separator, speech: np.ndarray) -> dict[str, float]:
     """Two voices (2, samples) in turns: the improvement in one order, and where the stretches of one voice go.
 
@@ -143,6 +163,7 @@ def conversation(separator: Separator, speech: np.ndarray) -> dict[str, float]:
         turns=len(spans),
         turns_in_the_other_output=int(np.count_nonzero(own_shares < 0.5)),
         monologue_in_one_output=monologue.max() / monologue.sum(),
+        **diarization_error(outputs, spans, rate),
     )
 
 

@@ -13,7 +13,14 @@ from . import checkpoint
 from .errors import InputError
 
 WEIGHTS = Path(__file__).parent / "weights"
-SHIPPED = {"tts": "tts.pt", "vocoder": "vocoder-16k.pt", "kws": "kws-base.pt"}  # by task
+SHIPPED = {  # by task
+    "cpc": "cpc.pt",
+    "dcnet": "dcnet.pt",
+    "kws": "kws-base.pt",
+    "tts": "tts.pt",
+    "vc": "vc.pt",
+    "vocoder": "vocoder-16k.pt",
+}
 UNTRAINED = {"format": checkpoint.FORMAT, "step": 0}  # by us
 RNN_BY_GATES = {4: "lstm", 3: "gru", 1: "rnn"}
 
@@ -21,9 +28,7 @@ RNN_BY_GATES = {4: "lstm", 3: "gru", 1: "rnn"}
 def load(path: str | Path, task: str | None = None) -> dict[str, Any]:
     """Like `checkpoint.load`, and also for VQ-CPC's `model.ckpt-N.pt` and deep clustering's `dcnet.N.pkl`."""
     if str(path) == "shipped":
-        if task not in SHIPPED:
-            raise InputError(f"shipped: we ship weights for {', '.join(SHIPPED)}; give a file such as RUN/best.pt")
-        path = WEIGHTS / SHIPPED[task]
+        return _shipped(task)
     state = checkpoint.read(path)
     with checkpoint.opening(path):
         if "encoder" in state:
@@ -31,6 +36,15 @@ def load(path: str | Path, task: str | None = None) -> dict[str, Any]:
         elif "embed.weight" in state:
             state = _from_deep_clustering(state, path)
     return checkpoint.current(state, path, task)
+
+
+def _shipped(task: str | None) -> dict[str, Any]:
+    if task not in SHIPPED:
+        raise InputError(f"shipped: which model? Give --task, one of {', '.join(SHIPPED)}")
+    state = checkpoint.load(WEIGHTS / SHIPPED[task], task)
+    if task == "vc":  # its encoder is the shipped one, which is stored once. A user's converter holds a copy.
+        state["model"] |= {name: x for name, x in _shipped("cpc")["model"].items() if name.startswith("encoder.")}
+    return state
 
 
 def _from_vq_cpc(state: dict[str, Any]) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from .features import power
 from .metrics import si_sdr_improvement
 from .models.dcnet import DCNet, active_bins, cluster, loudest
 from .pictures import save_picture
+from .turns import Piece, TurnTaker, per_sample
 
 WINDOW_S = 4.1
 OVERLAP_S = 0.75
@@ -28,9 +29,6 @@ ANCHOR_S = 1.0
 RIVAL_WEIGHT = 0.5  # how much the other speakers in a piece count against it as an anchor
 MAX_SPEAKERS = 6  # every order of the outputs is tried in each window
 TOP_BAND = 0.75  # of the heard band: the masks from here up serve for all that the model does not hear
-SOLO_SMOOTHING_S = 0.75
-SOLO_RANGE = (0.5, 0.8)  # of its probability: a frame begins to go to one speaker whole, and wholly does
-SWITCH_COST_S = 0.5  # of speech that is clearly another's, which it takes to hand a solo over to them
 
 
 class Window(NamedTuple):
@@ -39,8 +37,9 @@ class Window(NamedTuple):
     outputs: np.ndarray  # (K, samples)
     masks: np.ndarray  # (K, T, bins)
     energy: np.ndarray  # (T, bins), of the mixture
-    embeddings: np.ndarray  # (T·F, D)
-    solo: np.ndarray | None  # (T,): the probability that one person talks alone there, if the model can tell
+    embeddings: np.ndarray  # (T, F, D)
+    solo: np.ndarray  # (T,): the probability that one person talks alone there; 0 if the model cannot tell
+    prints: np.ndarray  # (T, V): the voiceprint of the speech; V is 0 if the model has none
 
 
 class WindowSeparator:
@@ -68,6 +67,8 @@ class WindowSeparator:
 
         # K-means weighs the bins as the loss did: by the magnitude of their speech, or as active or silent.
         weights = gains * torch.sqrt(energy @ bands.T)  # (T, F)
+        voiceprints = self.model.voiceprints
+        prints = voiceprints(weights[None].square())[0] if voiceprints else weights[:, :0]
         if self.config["loss"] == "classic":
             weights = active_bins(weights, self.config["silence_db"])
         masks = cluster(embeddings, weights, self.config["n_speakers"], self.hard, self.seed)
@@ -76,8 +77,9 @@ class WindowSeparator:
             masks = masks.round()
 
         outputs = self.spectra.apply_masks(masks, mixture)
-        solo = None if solo_logits is None else solo_logits[0].sigmoid().numpy(force=True)
-        return Window._make([*(x.numpy(force=True) for x in (outputs, masks, energy, embeddings)), solo])
+        solo = torch.zeros(len(energy)) if solo_logits is None else solo_logits[0].sigmoid()
+        embeddings = embeddings.unflatten(0, weights.shape)
+        return Window._make(x.numpy(force=True) for x in (outputs, masks, energy, embeddings, solo, prints))
 
     def averaged(self, wave: np.ndarray, passes: int) -> Window:
         """Frames that lie elsewhere make other mistakes, so the mean of several passes' outputs is better than one."""
@@ -93,9 +95,10 @@ class WindowSeparator:
     def picture(self, path: Path, wave: np.ndarray, rate: int) -> None:
         """Draw a wave's first window: its spectrogram, masks, and the embeddings' principal components as colours."""
         start = audio.resample(wave[: int(WINDOW_S * rate)], rate, self.spectra.rate)
-        _, masks, energy, embeddings, _ = self(audio.mono(start))
+        _, masks, energy, embeddings, *_ = self(audio.mono(start))
         shade = np.interp(np.log10(energy / energy.max()), (-6, 0), (0, 1))  # 60 dB from black to white
-        components, _, _ = np.linalg.svd(embeddings - embeddings.mean(0), full_matrices=False)
+        points = np.concatenate(embeddings)  # (T·F, D)
+        components, _, _ = np.linalg.svd(points - points.mean(0), full_matrices=False)
         rgb = components.take([0, 1, 2], 1, mode="wrap").reshape(len(shade), -1, 3)  # (T, F, RGB)
         colours = 0.5 + rgb.repeat(self.spectra.band_widths, 1) / rgb.std() / 4
         save_picture(path, *map(torch.tensor, [shade, *(masks * shade), colours.clip(0, 1) * shade[..., None]]))
@@ -128,29 +131,21 @@ class Tracker:
         self.anchors = np.zeros((n_speakers, 1 + n_speakers, self.anchor * self.hop), np.float32)
         self.merits = np.full(n_speakers, -np.inf)
         self.last: np.ndarray | None = None  # the last window's tracks
-        self.owner: int | None = None  # of the solo, or of most of the speech, where the next window starts
 
-    def __call__(self, wave: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The next window -> tracks (1 + K, samples), which are itself and then its outputs; masks; and energy."""
+    def __call__(self, wave: np.ndarray) -> Window:
+        """The next window, with its speakers in the order of those before."""
         if self.last is None:
-            outputs, masks, energy, _, solo = self.separate.averaged(wave, self.passes)
+            window = self.separate.averaged(wave, self.passes)
         else:
             self.choose_anchors(self.last)
             lead = np.concatenate(self.anchors, 1)  # (1 + K, samples)
-            outputs, masks, energy, _, solo = self.separate.averaged(np.append(lead[0], wave), self.passes)
+            outputs, masks, *frames = self.separate.averaged(np.append(lead[0], wave), self.passes)
             known = np.hstack([lead, self.last[:, self.step * self.hop :]])
             order = matching_order(known[1:], outputs)
-            outputs = outputs[order, -len(wave) :]
-            first_frame = len(order) * self.anchor
-            masks = masks[order, first_frame:]
-            energy = energy[first_frame:]
-
-        if solo is not None:  # where one person talks alone, they get it all
-            gifts = self.find_solos(solo[-len(energy) :], masks, energy)
-            masks = hand_over(masks, gifts[..., None])
-            outputs = hand_over(outputs, per_sample(gifts, self.hop, len(wave)))
-        self.last = np.vstack([wave, outputs])
-        return self.last, masks, energy
+            first = len(order) * self.anchor
+            window = Window(outputs[order, -len(wave) :], masks[order, first:], *(x[first:] for x in frames))
+        self.last = np.vstack([wave, window.outputs])
+        return window
 
     def choose_anchors(self, tracks: np.ndarray) -> None:
         """Look for better anchors in a window's tracks."""
@@ -162,66 +157,19 @@ class Tracker:
             self.anchors[merits > self.merits] = piece
             self.merits = np.maximum(merits, self.merits)
 
-    def find_solos(self, solo: np.ndarray, masks: np.ndarray, energy: np.ndarray) -> np.ndarray:
-        """How wholly each frame is to go to each speaker (K, T), from 0 to 1.
 
-        K-means cuts even a lone voice in pieces. So within a solo the speaker changes only on lasting evidence.
-        """
-        loudness = np.sqrt(energy.sum(1))
-        reach = round(SOLO_SMOOTHING_S * self.frames_per_s)
-        taper = np.hanning(2 * reach + 1)
-        nearby_solo, nearby = (np.convolve(x, taper)[reach:-reach] for x in (solo * loudness, loudness))
-        wholeness = np.interp(nearby_solo / nearby, SOLO_RANGE, (0, 1))
-        if self.separate.hard:
-            wholeness = wholeness.round()
-
-        evidence = shares(masks, energy) * loudness / loudness.mean()
-        owners = solo_owners(evidence.T, SWITCH_COST_S * self.frames_per_s * wholeness, self.owner)
-        self.owner = np.take(owners, self.step, mode="clip")
-        return np.multiply(wholeness, np.eye(len(masks))[:, owners], dtype=np.float32)
-
-
-def solo_owners(evidence: np.ndarray, switch_costs: np.ndarray, first: int | None) -> list[int]:
-    """The speaker of each frame (T,) that collects the most `evidence` (T, K), less what each change costs (T,).
-
-    This is the Viterbi algorithm, run from the end. `first` is who was talking before, if anyone.
-    """
-    changes = 1 - np.eye(len(evidence.T))  # (who talked before, who talks now)
-    scores = 0  # the best that the later frames give, after a frame of each speaker
-    choices = []
-    for frame, cost in zip(reversed(evidence), reversed(switch_costs), strict=True):
-        options = scores + frame - cost * changes
-        choices.append(options.argmax(1))
-        scores = options.max(1)
-    owner = np.argmax(scores) if first is None else first
-    return [owner := choice[owner] for choice in reversed(choices)]
-
-
-def shares(masks: np.ndarray, energy: np.ndarray) -> np.ndarray:
-    """Masks (K, T, bins) and a mixture's energy (T, bins) -> each speaker's share of each frame (K, T)."""
-    return np.einsum("ktb,tb->kt", masks, energy) / energy.sum(1)
-
-
-def hand_over(parts: np.ndarray, gifts: np.ndarray) -> np.ndarray:
-    """Give each speaker the share `gifts` of what all the `parts` hold together. Both are (K, ...)."""
-    kept = 1 - gifts.sum(0)
-    return kept * parts + gifts * parts.sum(0)
-
-
-def per_sample(values: np.ndarray, hop: float, n_samples: int) -> np.ndarray:
-    """(K, T) -> (K, samples), along straight lines between frames that lie `hop` samples apart."""
-    samples = np.arange(n_samples) / hop
-    frames = range(len(values.T))
-    return np.array([np.interp(samples, frames, row) for row in values], np.float32)
+def split_energy(masks: np.ndarray, energy: np.ndarray) -> np.ndarray:
+    """Masks (K, T, bins) and a mixture's energy (T, bins) -> each speaker's part of each frame's energy (K, T)."""
+    return np.einsum("ktb,tb->kt", masks, energy)
 
 
 class Separator:
     """`Separator("RUN/best.pt")(wave, rate)` gives (speakers, samples), with the input's rate, length, level and band.
 
-    `speakers` is how many outputs there are (default: as in training). `hard` gives each bin to one of them, and
-    `seed` is for k-means. `passes` averages that many separations, with their frames a fraction of a hop apart
-    (default: as the checkpoint says, but 1 with `hard`). The outputs sum to the input, less its noise if the model was
-    trained on noise.
+    The path may be "shipped". `speakers` is how many outputs there are (default: as in training); 1 gives the speech
+    without the noise. `hard` gives each bin to one of them, and `seed` is for k-means. `passes` averages that many
+    separations, with their frames a fraction of a hop apart (default: as the checkpoint says, but 1 with `hard`). The
+    outputs sum to the input, less its noise if the model was trained on noise.
     """
 
     def __init__(
@@ -241,8 +189,10 @@ class Separator:
             self.speakers: int = config["n_speakers"] if speakers is None else speakers
             self.passes: int = passes or (1 if hard else config["passes"])
             self.window = WindowSeparator(model, config | {"n_speakers": self.speakers}, hard, seed)
-        if not 2 <= self.speakers <= MAX_SPEAKERS:
-            raise InputError(f"cannot separate {self.speakers} speakers; give 2 to {MAX_SPEAKERS}")
+        if not 1 <= self.speakers <= MAX_SPEAKERS:
+            raise InputError(f"cannot separate {self.speakers} speakers; give 1 to {MAX_SPEAKERS}")
+        if self.speakers == 1 and not model.gain:
+            raise InputError(f"{path}: cannot remove noise, since it was trained without --noise; use shipped")
         if self.passes < 1 or (hard and self.passes > 1):
             raise InputError(f"cannot make {passes} passes; give 1 or more, and only 1 for hard masks")
         self.rate = self.window.spectra.rate
@@ -254,35 +204,51 @@ class Separator:
     def stream(
         self, waves: Iterable[np.ndarray], rate: int, masks: list[np.ndarray] | None = None
     ) -> Iterator[np.ndarray]:
-        """Blocks of a recording in, blocks (samples, speakers) out, in constant memory. Masks are added to `masks`."""
+        """Blocks of a recording in, blocks (samples, speakers) out, in constant memory. Masks are added to `masks`.
+
+        A model that finds solos looks at a minute at a time, so its blocks come that much later.
+        """
         rate = audio.as_rate(rate)
         mono = audio.mono_stream(audio.as_wave(block, rate) for block in waves)
         track = Tracker(self.window, self.speakers, self.passes)
         hop = rate / track.frames_per_s  # in the input's samples
+        pieces = self._pieces(mono, rate, track, hop)
+        if self.window.model.solo and self.speakers > 1:
+            pieces = TurnTaker(hop, track.frames_per_s, self.window.hard)(pieces)
+        for piece in pieces:
+            if masks is not None:
+                masks.append(piece.masks)
+            yield piece.outputs.T
+
+    def _pieces(self, waves: Iterable[np.ndarray], rate: int, track: Tracker, hop: float) -> Iterator[Piece]:
+        """The separated windows, at the input's rate and without their overlaps."""
         step = round(track.step * hop)
         top = self.window.spectra.n_fft * min(rate, self.rate) // self.rate // 2  # the bins that the input fills
         top_band = slice(int(TOP_BAND * top), top)
-        overlap = np.zeros((0, self.speakers))
+        overlap = np.zeros((self.speakers, 0))
 
-        for window, is_last in audio.windows(mono, int(track.size * hop), step):
-            tracks, window_masks, energy = track(audio.resample(window, rate, self.rate))
+        for wave, is_last in audio.windows(waves, int(track.size * hop), step):
+            heard = audio.resample(wave, rate, self.rate)
+            outputs, masks, energy, _, solo, prints = track(heard)
 
             # Back to the input's rate. What the model never heard is shared out as the top of its band was.
-            tracks = audio.resample(tracks.T, self.rate, rate)[: len(window)]
-            heard, outputs = np.hsplit(tracks, [1])
-            unheard = window[:, None] - heard
-            top_shares = shares(window_masks[..., top_band], energy[:, top_band])
-            outputs = outputs + unheard * per_sample(top_shares, hop, len(window)).T
+            tracks = audio.resample(np.vstack([heard, outputs]).T, self.rate, rate)[: len(wave)].T
+            unheard = wave - tracks[0]
+            top_shares = split_energy(masks[..., top_band], energy[:, top_band]) / energy[:, top_band].sum(1)
+            outputs = tracks[1:] + unheard * per_sample(top_shares, hop, len(wave))
 
             # Fade in from the last window, and keep back what the next one covers.
-            start = outputs[: len(overlap)]
-            start += np.linspace([1], [0], len(overlap)) * (overlap - start)
+            start = outputs[:, : overlap.shape[1]]
+            start += np.linspace(1, 0, overlap.shape[1]) * (overlap - start)
             if not is_last:
-                outputs, overlap = np.split(outputs, [step])
-                window_masks = window_masks[:, : track.step]
-            if masks is not None:
-                masks.append(window_masks)
-            yield outputs
+                outputs, overlap = np.split(outputs, [step], 1)
+            own = slice(None if is_last else track.step)
+
+            # Without voiceprints, the tracker's order is all that says who is who.
+            speech = split_energy(masks * masks.sum(0), energy)
+            prints = prints.T if prints.size else speech / (speech.sum(0) ** 0.75 + 1e-20)
+            prints = prints * speech.sum(0) / energy.sum(1)  # what is left of noise must not pass for a person
+            yield Piece(outputs, masks[:, own], speech[:, own], solo[own], prints[:, own])
 
 
 def evaluate(

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import librosa
 import numpy as np
 import pytest
 import scipy.signal
@@ -12,7 +13,7 @@ import torch
 from conftest import ROOT, train, weights
 
 import train_vc
-from minispeech import audio, checkpoint, convert
+from minispeech import audio, checkpoint, convert, pretrained
 from minispeech.__main__ import main
 from minispeech.convert import Converter
 from minispeech.data.corpus import read_corpus
@@ -21,6 +22,7 @@ from minispeech.data.vocoder import load_waves
 from minispeech.errors import InputError
 from minispeech.features import MELS
 from minispeech.models import vc
+from minispeech.synthesize import Synthesizer
 
 
 @pytest.fixture(scope="module")
@@ -112,6 +114,38 @@ def test_the_command_and_evaluate(trained, corpus, speech, tmp_path, capsys):
     main(["evaluate", str(trained("vc")), "--data", str(corpus / "v1/wavs/003.wav")])
     scores = json.loads(capsys.readouterr().out)
     assert scores["recordings"] == 1 and -1 < scores["content_similarity"] < 1
+
+
+def test_a_batch_holds_its_speakers_in_groups_by_their_share_of_the_audio(corpus):
+    clips = load_waves(read_corpus(corpus), 16000).where(lambda u: u.speaker == "v1" or u.name.endswith("v2/wavs/000"))
+    source = VCBatches(clips, MELS["16k"], 8, 32, kind="normalised", speakers=["v1", "v2"], speed_range=0)
+    rng = np.random.default_rng(0)
+    groups = source.voices[[source.choose(rng) for _ in range(1000)]].reshape(-1, 4)
+    assert not np.ptp(groups, axis=1).any()
+    assert 0 < groups.mean() == pytest.approx(clips.lengths[source.voices == 1].sum() / clips.lengths.sum(), rel=0.3)
+
+
+def test_the_shipped_converter_says_the_same_in_each_voice_and_holds_no_encoder_of_its_own():
+    assert not any(name.startswith("encoder.") for name in weights(pretrained.WEIGHTS / "vc.pt"))
+    converter, synthesizer = Converter("shipped"), Synthesizer("shipped")
+    assert {"slt", "bdl"} < set(converter.speakers) and len(converter.speakers) >= 10
+    said = synthesizer("Bring the yellow map and a jar of honey for your aunt.", "7312")
+    units, _ = converter.analyse(said, 0)
+    for speaker, hz in ("slt", 187), ("bdl", 122):
+        converted = converter(said, 16000, speaker)
+        assert torch.cosine_similarity(units, converter.analyse(converted, 0)[0], 2).mean() > 0.7
+        assert np.median(librosa.yin(converted, fmin=80, fmax=300, sr=16000)) == pytest.approx(hz, rel=0.15)
+
+
+@pytest.mark.parametrize("flags", ["--set width=8", "--init shipped"])
+def test_a_converter_made_from_shipped_weights_outlives_them(flags, corpus, speech, tmp_path, monkeypatch):
+    command = f"--data {corpus}/v1 --out {tmp_path}/run --batch-size 2 --crop-frames 32 {flags} --steps".split()
+    train_vc.main([*command, "1"])
+    before = Converter(tmp_path / "run/best.pt")(speech, 16000)
+    monkeypatch.setattr(pretrained, "SHIPPED", {"vocoder": pretrained.SHIPPED["vocoder"]})
+    np.testing.assert_array_equal(Converter(tmp_path / "run/best.pt")(speech, 16000), before)
+    train_vc.main([*command, "2"])
+    assert checkpoint.load(tmp_path / "run/last.pt")["step"] == 2
 
 
 def test_a_wrong_speaker_is_refused(converter):

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -88,7 +90,7 @@ def test_the_kmeans_loss_is_the_error_of_the_masks_that_separation_uses(n_speake
 @pytest.mark.parametrize("rnn", ["lstm", "gru", "rnn"])
 @pytest.mark.parametrize("residual, pitches", [(False, 0), (True, 0), (True, 4)])
 def test_dcnet_never_hears_padding(rnn, residual, pitches):
-    model = dcnet.DCNet(5, rnn, 4, embedding_dim=3, residual=residual, pitches=pitches).eval()
+    model = dcnet.DCNet(5, rnn, 4, embedding_dim=3, residual=residual, pitches=pitches, bin_channels=pitches).eval()
     x = torch.randn(2, 9, 5)
     alone = model(x[1, :4])[0]
     close(model(x, torch.tensor([9, 4]))[1, :20], alone)
@@ -134,17 +136,45 @@ def test_the_solo_loss_wants_frames_that_are_far_from_any_other_voice():
     loss.backward()
     close(loss, torch.tensor(2.0).log())
     wanted = -logits.grad[0].sign()
-    assert wanted.tolist() == [1] * 25 + [-1] * 60 + [1] * 25 + [0] * 10
+    assert wanted.tolist() == [1] * 44 + [-1] * 22 + [1] * 44 + [0] * 10
 
 
-def test_a_mixture_of_one_voice_can_be_left_out_of_the_masks_error():
-    sources = torch.randn(2, 2, 5, 6, dtype=torch.cfloat)
-    sources[1, 1] = 0
-    v = F.normalize(torch.randn(2, 30, 3), dim=2)
-    mixture = sources.sum(1)
-    pair = dcnet.kmeans_loss(v[:1], mixture[:1], sources[:1])
-    solo = 0.1 * dcnet.whitened_loss(v[1:], torch.zeros(1, 5, 6, dtype=torch.long), mixture[1:].abs())
-    close(dcnet.kmeans_loss(v, mixture, sources, skip_solos=True), (pair + solo) / 2)
+def test_a_lone_voice_has_only_the_error_of_its_gains():
+    sources = torch.randn(1, 2, 5, 6, dtype=torch.cfloat)
+    sources[0, 1] = 0
+    v = F.normalize(torch.randn(1, 30, 3), dim=2)
+    loss = dcnet.kmeans_loss(v, sources.sum(1), sources, gains=torch.full((1, 5, 6), 0.9), whitened_weight=0)
+    close(loss, torch.tensor((0.1**2 + 1e-3) / (1 + 1e-3)).log10() / 2)
+
+
+def test_the_gain_loss_is_least_at_the_share_of_speech_and_hears_faint_bins():
+    speech = torch.randn(1, 1, 40, 6, dtype=torch.cfloat).sgn()
+    speech[:, :, 20:] *= 10 ** (-30 / 20)
+    mixture = 4 * speech[:, 0]
+    right = torch.full((1, 40, 6), 0.25)
+    assert dcnet.gain_loss(right, mixture, speech) < 1e-4
+    loud_lost, faint_lost = (
+        dcnet.gain_loss(right * on[:, None], mixture, speech) for on in torch.eye(2).flip(0).repeat_interleave(20, 1)
+    )
+    assert faint_lost / loud_lost == pytest.approx(10 ** (-30 * 0.3 / 10), rel=0.1)
+
+
+def test_the_voiceprint_loss_is_infonce_over_the_parts_that_are_heard():
+    prints = torch.randn(3, 6, 4)
+    prints[2, 4:] = 0  # the last part of the last source
+    parts = F.normalize(prints.view(9, 2, 4).sum(1)[:8], dim=1)
+    terms = []
+    for one, partner in itertools.permutations(range(8), 2):
+        if one // 3 == partner // 3:
+            candidates = [partner, *(other for other in range(8) if other // 3 != one // 3)]
+            terms.append(-(10 * parts[candidates] @ parts[one]).log_softmax(0)[0])
+    close(dcnet.voiceprint_loss(prints), torch.stack(terms).mean())
+    assert dcnet.voiceprint_loss(0 * prints) == 0
+
+
+def test_a_voiceprints_direction_does_not_depend_on_level():
+    model, energy = dcnet.Voiceprints(7, 8), torch.rand(1, 50, 7)
+    close(10 * model(energy / 1e4), model(energy))
 
 
 def test_the_pitch_probes_read_between_uneven_bands():

@@ -12,6 +12,7 @@ from minispeech.data.clips import Clips
 from minispeech.data.corpus import read_corpus
 from minispeech.encode import UnitEncoder, merge_runs
 from minispeech.plot import read_log
+from minispeech.synthesize import Synthesizer
 
 
 @pytest.mark.parametrize("samples", [159_839, 159_999, 160_000, 160_160, 330_001])
@@ -21,6 +22,23 @@ def test_long_files_give_the_units_of_one_pass(trained, speech, samples):
     _, context, units = encoder._model.encode(torch.cat(cpc.features([wave], "normalised")).T[None])
     np.testing.assert_array_equal(result.units, units[0])
     np.testing.assert_allclose(result.context, context[0], atol=1e-5)
+
+
+def test_the_shipped_units_follow_the_words_more_than_the_voice():
+    synthesizer, encoder = Synthesizer("shipped"), UnitEncoder("shipped")
+    sentences = "She sees six sheep.", "Roll more warm marble."
+    means = [encoder(synthesizer(text, voice), 16000).vectors.mean(0) for text in sentences for voice in ("slt", "bdl")]
+    cosines = np.corrcoef(means)
+    assert min(cosines[0, 1], cosines[2, 3]) > max(cosines[0, 2], cosines[1, 3]) + 0.2
+
+
+def test_evaluate_asks_which_shipped_model_is_meant(corpus, capsys):
+    command = ["evaluate", "shipped", "--data", str(corpus / "v1")]
+    with pytest.raises(SystemExit, match="2"):
+        main(command)
+    assert "Give --task" in capsys.readouterr().err
+    main([*command, "--task", "cpc"])
+    assert json.loads(capsys.readouterr().out)["codes"] == 512
 
 
 def test_level_does_not_change_the_features(speech):

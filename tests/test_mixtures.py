@@ -8,6 +8,7 @@ from minispeech import audio
 from minispeech.data import dcnet as mixtures
 from minispeech.data.corpus import read_corpora, read_corpus
 from minispeech.data.dcnet import Mixtures, Spectra
+from minispeech.data.noise import synthetic_noise
 from minispeech.errors import InputError
 from minispeech.models.dcnet import mask_error
 
@@ -55,6 +56,28 @@ def test_noise_lies_at_its_level_in_the_mixture_and_in_no_source(clips, tmp_path
     np.testing.assert_array_equal(np.concatenate([train[0], valid[0]]), noise[0])
 
 
+def test_varied_noise_is_at_times_absent_and_else_at_its_level(clips, tmp_path):
+    tones(tmp_path, ["hum"])
+    noise = mixtures.load_sounds(read_corpus(tmp_path), 8000)
+    batches = Mixtures(clips, SMALL, 2, 60, 1.0, noise=noise, snr_range_db=(7, 7), vary_noise=True)
+    waves = torch.stack([*batches.waves(0, np.random.default_rng(0))])
+    speech = waves[:, 1:].sum(1)
+    noises = waves[:, 0] - speech
+    is_clean = noises.std(1) < 1e-6
+    assert 4 < is_clean.sum() < 24 and len(pitches(noises).unique()) > 20
+    np.testing.assert_allclose(20 * (speech.std(1) / noises.std(1))[~is_clean].log10(), 7, atol=0.01)
+
+
+@pytest.mark.parametrize("rate, samples", [(8000, 512), (16000, 30001), (48000, 48000)])
+def test_synthetic_noise_is_at_unit_level_and_both_tonal_and_broad(rate, samples):
+    rng = np.random.default_rng(0)
+    waves = np.stack([synthetic_noise(samples, rate, rng) for _ in range(30)])
+    np.testing.assert_allclose(waves.std(1), 1, rtol=1e-3)
+    spectra = np.abs(np.fft.rfft(waves)) ** 2
+    peak_shares = spectra.max(1) / spectra.sum(1)
+    assert peak_shares.min() < 0.05 and peak_shares.max() > 0.3
+
+
 def test_a_share_of_the_mixtures_is_in_a_room_with_its_sources(clips):
     pairs = zip(items(clips), items(clips, reverb=0.5), strict=True)
     changed = [(dry, wet) for dry, wet in pairs if not torch.equal(dry, wet)]
@@ -70,7 +93,7 @@ def test_speakers_in_turns_overlap_little_and_some_talk_alone(clips, n_speakers)
     waves = torch.stack(items(clips, n_speakers, turns=1.0))
     torch.testing.assert_close(waves[:, 0], waves[:, 1:].sum(1))
     n_talking = (waves[:, 1:] != 0).sum(1)  # (B, samples)
-    assert n_talking.min() == 1 and 0 < (n_talking > 1).float().mean() < 0.3
+    assert (n_talking == 1).float().mean() > 0.5 and 0 < (n_talking > 1).float().mean() < 0.3
     assert (waves[:, -1] == 0).all(1).any()
 
 

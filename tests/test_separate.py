@@ -1,4 +1,3 @@
-import itertools
 import json
 
 import numpy as np
@@ -14,7 +13,7 @@ from minispeech.cli import main
 from minispeech.errors import InputError
 from minispeech.metrics import si_sdr
 from minispeech.models.dcnet import Heads
-from minispeech.separate import Separator, evaluate, solo_owners
+from minispeech.separate import Separator, evaluate
 
 
 @pytest.mark.parametrize(
@@ -35,13 +34,14 @@ class Fickle(torch.nn.Module):
         self.is_high = torch.tensor(spectra.band_widths).cumsum(0) * spectra.rate / spectra.n_fft > 2000
         self.mean = torch.zeros(1)
         self.passes_high = passes_high
-        self.hears_solos = hears_solos
+        self.solo = hears_solos
+        self.voiceprints = None
 
     def forward(self, features, all_heads):
         is_high = self.is_high.expand_as(features)[None]
         embeddings = torch.linalg.qr(torch.randn(3, 3))[0][is_high.long().flatten(1)]
         gains = None if self.passes_high else 1 - is_high.float()
-        solo_logits = torch.full(is_high.shape[:2], 9.0) if self.hears_solos else None
+        solo_logits = torch.full(is_high.shape[:2], 9.0) if self.solo else None
         return Heads(embeddings, gains, solo_logits)
 
 
@@ -75,18 +75,6 @@ def test_each_turn_of_a_conversation_goes_to_its_speakers_output(trained):
     sources = np.stack([tone(300, 26, 8000) * (turn == 0), tone(3000, 26, 8000) * (turn == 1)])
     outputs = fickle(trained("dcnet"), hears_solos=True)(sources.sum(0), 8000)
     assert min(max(si_sdr(output, source) for output in outputs) for source in sources) > 15
-
-
-@pytest.mark.parametrize("first", [None, 2])
-def test_the_owners_of_solos_are_the_best_of_all_sequences(first):
-    rng = np.random.default_rng(0)
-    for evidence, costs in zip(rng.random((10, 5, 3)), rng.random((10, 5)) / 2, strict=True):
-
-        def worth(owners, evidence=evidence, costs=costs):
-            changes = np.diff([owners[0] if first is None else first, *owners]) != 0
-            return evidence[range(5), owners].sum() - costs[changes].sum()
-
-        assert tuple(solo_owners(evidence, costs, first)) == max(itertools.product(range(3), repeat=5), key=worth)
 
 
 @pytest.mark.parametrize("path", ["new", "released"])
@@ -133,9 +121,10 @@ def test_noise_goes_to_no_speaker_even_above_the_models_band(trained):
 
 def test_the_command(trained, speech, tmp_path, capsys):
     audio.write(tmp_path / "a.wav", np.tile(speech, 5), 16000)
-    main(f"separate {trained('dcnet')} {tmp_path}/a.wav --out {tmp_path}/out --hard --masks --picture".split())
+    main(f"separate {trained('dcnet')} {tmp_path}/a.wav --out {tmp_path}/out --hard --masks --picture --rttm".split())
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [
         "a.png",
+        "a.rttm",
         "a_masks.npy",
         "a_s1.wav",
         "a_s2.wav",
@@ -159,7 +148,9 @@ def test_a_refusal_changes_no_file(trained, speech, tmp_path, capsys):
     assert len(before) == 4 and before == {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
 
 
-@pytest.mark.parametrize("options", [{"speakers": 0}, {"speakers": 7}, {"passes": -1}, {"hard": True, "passes": 2}])
+@pytest.mark.parametrize(
+    "options", [{"speakers": 0}, {"speakers": 1}, {"speakers": 7}, {"passes": -1}, {"hard": True, "passes": 2}]
+)
 def test_impossible_options_are_refused(trained, options):
     with pytest.raises(InputError, match="cannot"):
         Separator(trained("dcnet"), **options)

@@ -18,7 +18,7 @@ TASK_FLAGS = {flag: option for module in TASKS.values() for flag, option in modu
 
 def evaluate(args: argparse.Namespace) -> None:
     """Print a checkpoint's standard scores, as JSON."""
-    task = pretrained.load(args.checkpoint)["task"]
+    task = pretrained.load(args.checkpoint, args.task)["task"]
     if task not in TASKS:
         raise InputError(f"{args.checkpoint}: a {task} checkpoint; evaluate scores {', '.join(TASKS)}")
     module = TASKS[task]
@@ -52,6 +52,7 @@ def parser() -> argparse.ArgumentParser:
     add = command("evaluate", evaluate.__doc__, evaluate).add_argument
     add("checkpoint", **common.CHECKPOINT)
     add("--data", type=Path, required=True, metavar="CORPUS", help="what to score; only its test split if it has one")
+    add("--task", choices=TASKS, help="which model is meant by shipped (default: the checkpoint's)")
     add("--device", **common.DEVICE)
     add("--cache", type=Path, metavar="DIR", help="separation and speech: for features (default: the scripts')")
     for flag, option in TASK_FLAGS.items():

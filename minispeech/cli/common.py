@@ -26,7 +26,7 @@ def _device(name: str) -> str:
 
 # Keywords for `add_argument`.
 Option = dict[str, Any]
-CHECKPOINT: Option = {"type": Path, "metavar": "CHECKPOINT", "help": "such as RUN/best.pt"}
+CHECKPOINT: Option = {"type": Path, "metavar": "CHECKPOINT", "help": "such as RUN/best.pt, or the word shipped"}
 INPUTS: Option = {"type": Path, "nargs": "+", "metavar": "INPUT", "help": "an audio file, a folder or a list"}
 OUT: Option = {"type": Path, "required": True, "metavar": "DIR", "help": "the folder for the results"}
 DEVICE: Option = {"type": _device, "default": "cpu", "help": "cpu, cuda, cuda:N, mps or auto (default: cpu)"}

@@ -1,4 +1,4 @@
-"""Separate a mixture into a file for each speaker."""
+"""Separate a mixture into a file for each speaker, or take the noise out of speech."""
 
 import argparse
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import audio, flags, separate
+from .. import audio, diarize, flags, separate
 from ..checkpoint import replacing
 from ..data.corpus import Utterance
 from ..errors import InputError, say
@@ -24,7 +24,8 @@ EVALUATE_FLAGS: dict[str, common.Option] = {
 def add_flags(parser: argparse.ArgumentParser) -> None:
     common.add_shared(parser, "checkpoint", "inputs", "--out", "--device", "--seed", "--overwrite")
     add = parser.add_argument
-    add("--speakers", type=int, metavar="N", help="how many, from 2 to 6 (default: as in training)")
+    add("--speakers", type=int, metavar="N", help="up to 6; 1 only removes noise (default: as in training)")
+    add("--rttm", action="store_true", help="also write who speaks when, as STEM.rttm (default: off)")
     add("--hard", action="store_true", help="give each bin to one speaker (default: soft masks)")
     add("--passes", type=flags.COUNT, metavar="N", help="to average (default: the model's own)")
     add("--masks", action="store_true", help="also write STEM_masks.npy: speakers, frames, bins (default: off)")
@@ -36,7 +37,7 @@ def run(args: argparse.Namespace) -> None:
         args.checkpoint, args.device, speakers=args.speakers, hard=args.hard, seed=args.seed, passes=args.passes
     )
     *endings, surplus = (f"_s{k + 1}.wav" for k in range(separator.speakers + 1))
-    endings += ["_masks.npy"] * args.masks + [".png"] * args.picture
+    endings += [".rttm"] * args.rttm + ["_masks.npy"] * args.masks + [".png"] * args.picture
 
     def work(utterance: Utterance, paths: list[Path]) -> None:
         stale = args.out / f"{utterance.name}{surplus}"
@@ -47,10 +48,15 @@ def run(args: argparse.Namespace) -> None:
             separator.window.picture(paths.pop(), next(waves), rate)
         masks: list[np.ndarray] | None = [] if args.masks else None
         waves, rate = common.stream(utterance)
-        audio.write_channels(paths[: separator.speakers], separator.stream(waves, rate, masks), rate)
+        outputs = separator.stream(waves, rate, masks)
+        diarizer = diarize.Diarizer(rate)
+        audio.write_channels(paths[: separator.speakers], diarizer.listen(outputs) if args.rttm else outputs, rate)
         if masks:
             with replacing(paths.pop()) as temporary:
                 np.save(temporary, np.hstack(masks))
+        if args.rttm:
+            with replacing(paths.pop()) as temporary:
+                temporary.write_text(diarize.rttm(diarizer.turns(), Path(utterance.name).name), "utf-8")
 
     common.for_each(args, endings, work)
     say(f"the separated audio is in {args.out}")

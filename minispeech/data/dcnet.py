@@ -4,6 +4,7 @@ Axes: B batch, K speakers, T frames, F bands.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -22,6 +23,7 @@ from . import augment
 from .cache import cached, read_sound
 from .clips import LONG_S, Clips, hold_out
 from .corpus import Corpus, Utterance
+from .noise import synthetic_noise
 
 MAGNITUDE_FLOOR = 1e-3  # of normalised features: 60 dB below the mean power
 MIN_CLIP_S = 0.25
@@ -30,6 +32,14 @@ LEVELS_DB = (-28.5, -23.5)  # of each speaker
 QUIET_RMS = 0.05  # of its recording's level: a crop that is quieter still is a pause, and is not raised to full level
 RT60_S = (0.15, 0.6)
 PLACES_M = ((0.5, 0.2), (2.5, 0.7))  # a speaker's distance from the microphone and height above it: least and most
+LONE_SHARE = 0.45  # of the mixtures with turns, in which only one speaker is heard
+LONE_GAIN = 0.6  # so that a lone voice also learns from noise that is louder than itself
+FAINT_SHARE = 0.2  # of the others, in which the last speaker is further off
+FAINT_DB = (-35, 0)
+CLEAN_SHARE = 0.2  # of the training mixtures, which get no noise
+SYNTHETIC_SHARE = 0.35  # of their noises
+NOISE_SPEEDS = (0.6, 1.6)
+MAX_SPEAKER_S = 30  # a speaker is drawn as often as they have audio, up to this much
 VALID_SHARE = 0.05
 MANY_SPEAKERS = 40  # from here on, some can be spared for validation
 
@@ -183,8 +193,8 @@ class Mixtures:
     """A source of `MixtureBatch`es, for the Trainer.
 
     Fresh mixtures join different speakers within 5 dB of each other, each at a speed of up to e^±`speed_range`. In a
-    share `turns` of all mixtures the speakers take turns, instead of talking throughout. A share `reverb` is heard in
-    a simulated room, and so are their sources. `noise` is added to the mixture and to no source.
+    share `turns` of all mixtures the speakers take turns, or one talks alone, instead of all throughout. A share
+    `reverb` is heard in a simulated room, and so are their sources. `noise` is added to the mixture and to no source.
     """
 
     def __init__(
@@ -202,6 +212,7 @@ class Mixtures:
         reverb: float = 0.0,
         noise: Clips | None = None,
         snr_range_db: tuple[float, float] = (0, 30),  # of all the speech together over the noise
+        vary_noise: bool = False,  # change its speed, make some up, and leave some mixtures clean
     ) -> None:
         self.clips = clips
         self.spectra = spectra
@@ -214,10 +225,13 @@ class Mixtures:
         self.reverb = reverb
         self.noise = noise
         self.snr_range_db = snr_range_db
+        self.vary_noise = vary_noise
 
         self.n_ready = len(clips.first.sources)
         if not self.n_ready:
             self.speakers = speakers(clips, n_speakers)
+            weights = np.array([min(clips.seconds[indices].sum(), MAX_SPEAKER_S) for indices in self.speakers])
+            self.chances = weights / weights.sum()
             n_crops = clips.lengths.sum() / HEADROOM / self.samples
             self.n_batches = n_batches or math.ceil(n_crops / n_speakers / batch_size)
         elif self.n_ready == n_speakers:
@@ -244,14 +258,13 @@ class Mixtures:
     def waves(self, index: int, rng: np.random.Generator, epoch: int = 0) -> Iterator[Tensor]:
         """For each item (1 + K, samples): the mixture, then its sources."""
         for sources, noise in self._ready(index, epoch, rng) if self.n_ready else self._fresh(rng):
-            if self.turns and rng.random() < self.turns:
-                sources = sources * on_device(turn_gates(self.n_speakers, sources.shape[1], rng), self.device)
             if self.reverb and rng.random() < self.reverb:
                 sources = self._in_room(sources, rng)
-            speech = sources.sum(0)
-            if self.noise:
-                noise = noise + self._noise_under(speech, self.noise, rng)
-            yield torch.vstack([speech + noise, sources])
+            if self.noise:  # its level is set before any speaker is silenced
+                noise = noise + self._noise_under(sources.sum(0), self.noise, rng)
+            if self.turns and rng.random() < self.turns:
+                sources = sources * on_device(self._gates(sources.shape[1], rng), self.device)
+            yield torch.vstack([sources.sum(0) + noise, sources])
 
     def survey(self, n_mixtures: int = 128) -> tuple[Tensor, Tensor, bool]:
         """Each band's mean and deviation, and whether the mixtures hold noise: added, or their own as in WHAM!."""
@@ -274,7 +287,8 @@ class Mixtures:
 
     def _fresh(self, rng: np.random.Generator) -> list[tuple[Tensor, float]]:
         """The same for single speakers, whose mixtures hold nothing else."""
-        chosen = [rng.choice(len(self.speakers), self.n_speakers, replace=False) for _ in range(self.batch_size)]
+        everyone = len(self.speakers)
+        chosen = [rng.choice(everyone, self.n_speakers, replace=False, p=self.chances) for _ in range(self.batch_size)]
         crops = [self._crops(column, rng) for column in np.transpose(chosen)]
         return [(sources, 0.0) for sources in torch.stack(crops, 1)]
 
@@ -284,12 +298,23 @@ class Mixtures:
         needed = round(self.samples * HEADROOM * speed / 128) * 128
         crops = np.zeros((self.batch_size, needed, 1), np.float16)
         for crop, index in zip(crops, chosen, strict=True):
-            clip = self.clips[rng.choice(self.speakers[index])]
-            piece = augment.random_crop(clip, needed, rng)
-            augment.random_crop(crop, len(piece), rng)[:] = piece  # a short recording lies anywhere in the crop
+            # So that the model learns to know a voice again in another sentence.
+            is_spliced = rng.random() < self.turns
+            for part in np.split(crop, rng.integers(1, needed, int(is_spliced))):
+                piece = augment.random_crop(self.clips[rng.choice(self.speakers[index])], len(part), rng)
+                augment.random_crop(part, len(piece), rng)[:] = piece  # a short recording lies anywhere in the crop
         waves = augment.stretch(on_device(crops[..., 0], self.device).float(), self.samples)
         levels = on_device(augment.random_gain(LEVELS_DB, rng, (self.batch_size, 1)), self.device)
         return waves * (levels / (waves.std(1, keepdim=True) + QUIET_RMS))
+
+    def _gates(self, n_samples: int, rng: np.random.Generator) -> np.ndarray:
+        """Gains (K, samples) that leave a lone voice, or speakers who take turns."""
+        gates = turn_gates(self.n_speakers, n_samples, rng)
+        if rng.random() < LONE_SHARE:
+            return np.eye(self.n_speakers, 1, dtype=np.float32) * gates.max(0) * LONE_GAIN
+        if rng.random() < FAINT_SHARE:
+            gates[-1] *= augment.random_gain(FAINT_DB, rng)
+        return gates
 
     def _in_room(self, dry: Tensor, rng: np.random.Generator) -> Tensor:
         """Sources (K, samples), each at its own place in one room, and at the level that it had."""
@@ -302,8 +327,15 @@ class Mixtures:
         return F.normalize(wet) * dry.norm(dim=1, keepdim=True)
 
     def _noise_under(self, speech: Tensor, noise: Clips, rng: np.random.Generator) -> Tensor:
-        """A crop of a recording of noise, as long as the speech. A short recording is repeated."""
-        crop = augment.random_crop(noise[rng.choice(len(noise))], len(speech), rng)
+        """Noise as long as the speech. A short recording is repeated."""
+        crop = augment.random_crop(noise[rng.choice(len(noise))], 2 * len(speech), rng)[:, 0]
+        if self.vary_noise:
+            if rng.random() < CLEAN_SHARE:
+                return torch.zeros_like(speech)
+            if rng.random() < SYNTHETIC_SHARE:
+                crop = synthetic_noise(len(speech), self.spectra.rate, rng)
+            else:
+                crop = augment.at_speed(crop, rng.uniform(*NOISE_SPEEDS))
         wave = on_device(np.resize(crop, speech.shape), self.device).float()
         return augment.at_snr(wave, speech, self.snr_range_db, rng, QUIET_RMS)
 
@@ -312,17 +344,19 @@ def turn_gates(
     n_speakers: int,
     n_samples: int,
     rng: np.random.Generator,
-    lone_share: float = 0.4,  # how often the first speaker never hands over
-    handover_range: tuple[float, float] = (0.25, 0.75),  # where in the crop a turn ends
-    max_overlap: float = 0.15,  # of the crop, on each side of a handover
+    max_turns: int = 3,
+    pause_share: float = 0.1,  # of the turns, in which nobody talks
+    overlap_range: tuple[float, float] = (-0.03, 0.1),  # of the crop, on each side of a handover; below 0 is a gap
     fade: float = 0.01,  # of the crop
 ) -> np.ndarray:
-    """Gains (K, samples) from 0 to 1: the speakers follow one another, with some overlap at each handover."""
-    if rng.random() < lone_share:
-        return np.eye(n_speakers, 1, dtype=np.float32)
-    handovers = sorted(rng.uniform(*handover_range, n_speakers - 1))
-    edges = np.vstack([-np.inf, *handovers, np.inf])  # (K + 1, 1)
-    time = np.linspace(0, 1, n_samples)
-    inside = np.minimum(time - edges[:-1], edges[1:] - time)  # how far into its turn each sample is
-    overlap = rng.uniform(0, max_overlap)
-    return np.clip((inside + overlap) / fade, 0, 1, dtype=np.float32)
+    """Gains (K, samples) from 0 to 1: the speakers follow one another in a round, with some overlap at handovers."""
+    lengths = rng.uniform(1, 2, rng.integers(n_speakers, n_speakers + max_turns - 1))
+    handovers = lengths.cumsum()[:-1] / lengths.sum()
+    overlap = rng.uniform(*overlap_range)
+    time = np.linspace(0, 1, n_samples, dtype=np.float32)
+    gates = np.zeros((n_speakers, n_samples), np.float32)
+    for turn, (start, end) in enumerate(itertools.pairwise([-1, *handovers.tolist(), 2])):
+        inside = np.minimum(time - start, end - time)  # how far into the turn each sample is
+        if rng.random() > pause_share:
+            gates[turn % n_speakers] += np.clip((inside + overlap) / fade, 0, 1)
+    return gates.clip(max=1)

@@ -23,6 +23,7 @@ from .vocoder import FFT_GRAIN, Excerpts
 
 ROOMS = 64  # these and the noises are made once, so that a batch is only indexing and arithmetic on the device
 NOISES = 128
+GROUP_SIZE = 4
 RT60_S = (0.1, 0.5)
 DISTANCE_M = (0.05, 0.5)
 SNR_DB = (15, 50)
@@ -74,6 +75,7 @@ class VCBatches(Excerpts):
 
     def __post_init__(self) -> None:
         self.samples = self.frames * self.settings.hop
+        self.voices = np.array([self.speakers.index(u.speaker) for u in self.clips.utterances])
         rng = np.random.default_rng(0)
         responses = [np.ones((1, 1))] * ROOMS  # as many again that leave the speech dry
         for _ in range(ROOMS):
@@ -81,6 +83,14 @@ class VCBatches(Excerpts):
             responses += augment.random_room([place_m], rng.uniform(*RT60_S), self.settings.rate, rng)
         self.rooms = augment.room_spectra(responses, self.samples, self.device).squeeze(1)  # (rooms, bins)
         self.noises = augment.coloured_noise(NOISES, 2 * self.samples, rng).to(self.device)
+
+    def choose(self, rng: np.random.Generator) -> np.ndarray:
+        """Clips in groups of one speaker, so that `_features` has several excerpts of each to standardise over."""
+        members = super().choose(rng)
+        for group in np.array_split(members, max(self.batch_size // GROUP_SIZE, 1)):
+            lengths = self.clips.lengths * (self.voices == self.voices[group[0]])
+            group[:] = rng.choice(len(lengths), len(group), p=lengths / lengths.sum())
+        return members
 
     def _perturb(self, waves: Tensor, samples: int, rng: np.random.Generator) -> Tensor:
         """Waves (B, any length) -> (B, samples), in rooms and in noise."""
@@ -103,7 +113,7 @@ class VCBatches(Excerpts):
         """A batch that depends on `rng` alone."""
         settings = self.settings
         waves, f0_hz, members = self.draw(self.samples, rng)
-        speakers = np.array([self.speakers.index(self.clips.utterances[member].speaker) for member in members])
+        speakers = self.voices[members]
 
         # One change of length gives both the speed and the encoder's rate.
         plain_samples = self.samples * cpc.RATE / settings.rate

@@ -60,14 +60,14 @@ class Excerpts:
         batch_samples = self.batch_size * self.frames * self.settings.hop
         return min(math.ceil(self.clips.lengths.sum() / batch_samples), self.max_batches)
 
-    def draw(self, samples: int, rng: np.random.Generator) -> tuple[Tensor, Tensor, np.ndarray]:
-        """Waves and their F0, each (B, samples), and which clips they are from.
+    def choose(self, rng: np.random.Generator) -> np.ndarray:
+        """The clips (B,) of a batch. A clip's chance follows its length."""
+        return rng.choice(len(self.clips), self.batch_size, p=self.clips.lengths / self.clips.lengths.sum())
 
-        A clip's chance follows its length, and a short one is followed by silence.
-        """
+    def draw(self, samples: int, rng: np.random.Generator) -> tuple[Tensor, Tensor, np.ndarray]:
+        """Waves and their F0, each (B, samples), and which clips they are from. Silence follows a short one."""
         excerpts = np.zeros((self.batch_size, samples, 2), np.float16)
-        chances = self.clips.lengths / self.clips.lengths.sum()
-        members = rng.choice(len(chances), self.batch_size, p=chances)
+        members = self.choose(rng)
         for excerpt, member in zip(excerpts, members, strict=True):
             crop = augment.random_crop(self.clips[member], samples, rng)
             excerpt[: len(crop)] = crop

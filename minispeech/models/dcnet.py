@@ -15,6 +15,8 @@ by default:
 - `pitches` puts `Harmonics`, convolutions over candidate pitches, before and after those layers.
 - `denoise` adds `SpeechGain`, which says how much of each bin is speech, so that noise can go to no speaker.
 - `find_solos` adds a layer that says in which frames one person talks alone. `solo_loss` trains it.
+- `bin_channels` adds `Refiner`, convolutions over the bins' vectors.
+- `print_width` adds `Voiceprints`, a small network apart that knows a voice again. `voiceprint_loss` trains it.
 The other losses are `whitened_loss` (Wang, Le Roux and Hershey 2018), and `kmeans_loss`, which trains through the
 clustering (after Isik et al. 2016).
 
@@ -192,6 +194,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "activation": "none",
         "residual": True,
         "pitches": 64,
+        "print_width": 96,
     },
     "paper": {},
 }
@@ -226,6 +229,8 @@ class DCNet(EmbeddingRNN):
         band_widths: Sequence[int] = (),  # the STFT bins in each of the `n_bins`, if not 1; only `pitches` needs it
         denoise: bool = False,
         find_solos: bool = False,
+        bin_channels: int = 0,  # of `Refiner`; 0 is off
+        print_width: int = 0,  # of `Voiceprints`, which needs `find_solos`; 0 is off
     ) -> None:
         super().__init__(n_bins, rnn, hidden, layers, embedding_dim, dropout, bidirectional, activation)
         if pitches and not residual:
@@ -244,8 +249,10 @@ class DCNet(EmbeddingRNN):
             self.harmonics = Harmonics(band_widths, rate, pitches, pitch_channels, self.width, embedding_dim)
         elif residual:
             self.embed = nn.Linear(self.width, n_bins * embedding_dim)
+        self.refiner = Refiner(n_bins, embedding_dim, bin_channels) if bin_channels else None
         self.gain = SpeechGain(self.width, n_bins) if denoise else None
         self.solo = nn.Linear(self.width, 1) if find_solos else None
+        self.voiceprints = Voiceprints(n_bins, print_width) if find_solos and print_width else None
 
     def forward(  # type: ignore[override]
         self, features: Tensor | PackedSequence, lengths: Tensor | None = None, *, all_heads: bool = False
@@ -265,6 +272,8 @@ class DCNet(EmbeddingRNN):
         else:
             context = self._context(x, lengths)
             vectors = self.embed(context).view(len(x), -1, self.embedding_dim).mT.contiguous()
+        if self.refiner:
+            vectors = self.refiner(vectors, x, lengths)
         vectors = self.activation(vectors).to(x)  # out of half precision, which the losses cannot use
         squared_norms = (vectors * vectors).sum(1, keepdim=True) + 1e-24  # (B, 1, N)
         embeddings = (vectors * squared_norms.rsqrt()).mT  # (B, N, D)
@@ -375,6 +384,29 @@ def combs(hz: Tensor, f0_hz: Tensor, height: float = 0.3, fading_harmonics: floa
     return ripple.where(harmonic > 0.5, 0)
 
 
+class Refiner(nn.Module):
+    """Convolutions over time and frequency, which mend each bin's vector in view of the levels round it.
+
+    The layers before say roughly where each voice should be. These see where the mixture's energy really lies.
+    """
+
+    CONVS = 2
+
+    def __init__(self, n_bins: int, dim: int, channels: int) -> None:
+        super().__init__()
+        self.input = nn.Linear(dim + 1, channels)
+        self.positions = nn.Parameter(torch.zeros(n_bins, channels))
+        self.convs = nn.ModuleList(nn.Conv2d(channels, channels, 3, padding=1) for _ in range(self.CONVS))
+        self.output = nn.Linear(channels, dim)
+
+    def forward(self, vectors: Tensor, x: Tensor, lengths: Tensor | None) -> Tensor:
+        """Vectors (B, D, N) and standardised features (B, T, F) -> vectors (B, D, N)."""
+        bins = torch.cat([vectors.mT, x.flatten(1)[..., None].to(vectors)], 2)  # (B, N, D + 1)
+        grid = self.input(bins).unflatten(1, x.shape[1:]) + self.positions  # (B, T, F, C)
+        grid = convolve(self.convs, grid, lengths)
+        return vectors + self.output(grid).flatten(1, 2).mT
+
+
 class SpeechGain(nn.Module):
     """The share of each bin that is speech. An embedding's direction says whose a bin is; this says if it is anyone's.
 
@@ -392,6 +424,34 @@ class SpeechGain(nn.Module):
         """The context (B, T, width), with the features and the vectors' squared lengths (B, T, F) -> (B, T, F)."""
         logits = squared_norms.log() / 2 + self.from_context(context) + self.from_level * x
         return torch.sigmoid(logits + self.FIRST_LOGIT)
+
+
+class Voiceprints(nn.Module):
+    """A vector for each frame of one voice. Their sum over a second or so points the same way for the same person.
+
+    Embeddings only part the voices of one window. These know a voice again in another, as an x-vector does (Snyder
+    et al. 2018).
+    """
+
+    DIM = 32
+    DILATIONS = (1, 2, 4)
+    LEVEL_REACH = 16  # frames on each side, whose mean power is the level that a frame is heard against
+    FLOOR = 1e-4  # of that power
+
+    def __init__(self, n_bins: int, width: int) -> None:
+        super().__init__()
+        self.input = nn.Conv1d(n_bins, width, 1)
+        self.convs = nn.ModuleList(nn.Conv1d(width, width, 3, padding=d, dilation=d) for d in self.DILATIONS)
+        self.output = nn.Conv1d(width, self.DIM, 1)
+
+    def forward(self, energy: Tensor) -> Tensor:
+        """The power in each bin (B, T, F) -> (B, T, DIM). Loud frames have the longer vectors, and silence has none."""
+        frame_power = energy.mean(2)[:, None]  # (B, 1, T)
+        level = F.avg_pool1d(frame_power, 2 * self.LEVEL_REACH + 1, 1, self.LEVEL_REACH) + 1e-20
+        x = self.input(torch.log10(energy.mT / level + self.FLOOR) + 2)  # about zero mean and unit spread
+        for conv in self.convs:
+            x = x + conv(F.gelu(x))
+        return (self.output(F.gelu(x)) * frame_power**0.25).mT
 
 
 # Variants: other losses. They take complex spectra, zero on padding: `mixture` (B, T, F) and `sources` (B, K, T, F).
@@ -454,7 +514,6 @@ def kmeans_loss(
     sources: Tensor,
     *,
     gains: Tensor | None = None,
-    skip_solos: bool = False,
     iterations: int = 4,
     sharpness: float = 20.0,  # of the soft assignments in the iterations
     whitened_weight: float = 0.1,  # the masks' error gives little gradient at first
@@ -463,7 +522,7 @@ def kmeans_loss(
 
     K-means starts from the true speakers and drifts to the clusters that the embeddings really have, so the order
     needs no search. The masks are multiplied by `gains` (B, T, F), which so learn to leave out what is in no source.
-    With `skip_solos`, a mixture of one voice adds no error, since k-means can only cut that voice in pieces.
+    K-means can only cut a lone voice in pieces, so there the error is that of the gains alone.
     """
     n_speakers = sources.shape[1]
     labels = loudest(sources)
@@ -480,12 +539,11 @@ def kmeans_loss(
         # The last update is written (D, N) @ (N, K), so that the gradient has the layout of `DCNet`'s vectors.
         centres = F.normalize(embeddings.mT @ (members * w).mT, dim=1).mT
         masks = soft_assign(embeddings, centres, MASK_SHARPNESS).view_as(sources)
+    is_sounding = power(sources).sum((2, 3), keepdim=True) > 0  # (B, K, 1, 1)
+    masks = masks.where(is_sounding.sum(1, keepdim=True) > 1, is_sounding)
     if gains is not None:
         masks = masks * gains[:, None]
     bels = mask_error(masks, mixture, sources)  # (B,)
-    if skip_solos:
-        n_sounding = power(sources).sum((2, 3)).count_nonzero(1)
-        bels = bels.where(n_sounding > 1, 0)
     return bels.mean() + whitened_weight * whitened_loss(embeddings, labels, weights, n_speakers)
 
 
@@ -503,10 +561,43 @@ def mask_error(masks: Tensor, mixture: Tensor, sources: Tensor, floor_share: flo
     return ratio.log10().mean(1)
 
 
-def solo_loss(solo_logits: Tensor, sources: Tensor, reach: int = 25, ratio: float = 100) -> Tensor:
+def gain_loss(gains: Tensor, mixture: Tensor, sources: Tensor, compression: float = 0.3, floor: float = 1e-3) -> Tensor:
+    """The error of the speech that `gains` (B, T, F) let through, in compressed magnitudes (Wilson et al. 2018).
+
+    `mask_error` hears only the loud bins. This also hears the noise in a pause, and a faint talker.
+    """
+    magnitude = power(mixture).sqrt()
+    magnitude = magnitude + floor * magnitude.mean() + 1e-12
+    in_phase = (sources.sum(1) * mixture.conj()).real
+    wanted = (in_phase / magnitude.square()).clamp(0, 1)  # the phase-sensitive mask
+    weights = magnitude ** (2 * compression) * (power(mixture) > 0)
+    error = (gains + floor) ** compression - (wanted + floor) ** compression  # without a floor, 0 is infinitely steep
+    return (weights * error.square()).sum() / (weights.sum() + 1e-12)
+
+
+def voiceprint_loss(prints: Tensor, n_parts: int = 3, sharpness: float = 10.0, heard_share: float = 0.2) -> Tensor:
+    """InfoNCE on the `Voiceprints` (sources, T, DIM) of clean speech: each part of a source must pick out its others.
+
+    It needs no speaker labels. Parts that are nearly silent are left out.
+    """
+    sums = torch.stack([part.sum(1) for part in prints.tensor_split(n_parts, 1)], 1).flatten(0, 1)  # (parts, DIM)
+    lengths = sums.detach().norm(dim=1)
+    is_heard = lengths > heard_share * lengths.mean()
+    source = torch.arange(len(sums), device=sums.device) // n_parts
+    both_heard = is_heard & is_heard[:, None]
+    is_rival = both_heard & (source != source[:, None])
+    is_partner = (both_heard & ~is_rival).fill_diagonal_(False)
+
+    parts = F.normalize(sums, dim=1)
+    logits = sharpness * parts @ parts.T
+    rivals = logits.where(is_rival, -2 * sharpness).logsumexp(1, keepdim=True)  # finite, if there is none
+    return (F.softplus(rivals - logits) * is_partner).sum() / is_partner.sum().clamp(min=1)
+
+
+def solo_loss(solo_logits: Tensor, sources: Tensor, reach: int = 6, ratio: float = 100) -> Tensor:
     """The cross-entropy of (B, T) logits that say whether only one of the `sources` (B, K, T, F) sounds near a frame.
 
-    Near is within `reach` frames, 0.6 s in the small preset. A source is alone if it has `ratio` times the energy of
+    Near is within `reach` frames, 0.15 s in the small preset. A source is alone if it has `ratio` times the energy of
     all the others. Frames count by their loudness, so silence and padding count for nothing.
     """
     energy = power(sources).sum(3)  # (B, K, T)
