@@ -126,7 +126,7 @@ def prepare(args: argparse.Namespace, run: Run, spectra: Spectra) -> tuple[Mixtu
 def criterion(heads: Heads, batch: MixtureBatch, config: dict[str, Any]) -> Tensor:
     """The paper's affinity loss over the active bins, or the error of the masks that k-means makes.
 
-    Each also trains the noise head's `gains`, if the model has that head; a new loss must too.
+    The heads for noise and for solos, if the model has them, add their own losses to either.
     """
     embeddings, gains, solo_logits = heads
     if config["loss"] == "classic":

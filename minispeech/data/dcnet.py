@@ -344,13 +344,13 @@ def turn_gates(
     n_speakers: int,
     n_samples: int,
     rng: np.random.Generator,
-    max_turns: int = 3,
+    max_returns: int = 1,  # turns beyond one for each speaker
     pause_share: float = 0.1,  # of the turns, in which nobody talks
     overlap_range: tuple[float, float] = (-0.03, 0.1),  # of the crop, on each side of a handover; below 0 is a gap
     fade: float = 0.01,  # of the crop
 ) -> np.ndarray:
     """Gains (K, samples) from 0 to 1: the speakers follow one another in a round, with some overlap at handovers."""
-    lengths = rng.uniform(1, 2, rng.integers(n_speakers, n_speakers + max_turns - 1))
+    lengths = rng.uniform(1, 2, rng.integers(n_speakers, n_speakers + max_returns + 1))
     handovers = lengths.cumsum()[:-1] / lengths.sum()
     overlap = rng.uniform(*overlap_range)
     time = np.linspace(0, 1, n_samples, dtype=np.float32)
