@@ -18,8 +18,8 @@ from minispeech.models.dcnet import (
     Heads,
     classic_loss,
     gain_loss,
+    heard_energy,
     kmeans_loss,
-    power,
     solo_loss,
     voiceprint_loss,
 )
@@ -211,9 +211,10 @@ def main(argv: list[str] | None = None) -> None:
             # Loss: bins should lie together if they have the same loudest speaker, of the sources (B, K, T, F).
             loss = criterion(predicted, batch, config)
 
-            # Apart from that, the voiceprints learn from the clean sources to know a voice again.
+            # Apart from that, the voiceprints learn to know each source again, through what is left of the noise.
             if model.voiceprints:
-                print_loss = voiceprint_loss(model.voiceprints(power(batch.sources).flatten(0, 1)))
+                prints = model.voiceprints(heard_energy(batch.mixture, batch.sources, predicted.gains))
+                print_loss = voiceprint_loss(prints, model.voiceprints.memory)
                 trainer.log(print_loss=print_loss)
                 loss = loss + PRINT_WEIGHT * print_loss
 

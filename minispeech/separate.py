@@ -246,10 +246,10 @@ class Separator:
 
             # Without voiceprints, the tracker's order is all that says who is who.
             speech = split_energy(masks * masks.sum(0), energy)
-            all_speech = speech.sum(0)
+            all_speech, all_sound = speech.sum(0), energy.sum(1)
             prints = prints.T if prints.size else speech / (all_speech**0.75 + 1e-20)
-            prints = prints * all_speech / energy.sum(1)  # what is left of noise must not pass for a person
-            yield Piece(outputs, masks[:, own], speech[:, own], solo[own], prints[:, own])
+            prints = prints * all_speech / all_sound  # what is left of noise must not pass for a person
+            yield Piece(outputs, masks[:, own], speech[:, own], solo[own], prints[:, own], all_sound[own])
 
 
 def evaluate(

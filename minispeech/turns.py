@@ -20,13 +20,16 @@ from .models.dcnet import find_centres
 BLOCK_PIECES = 18  # about a minute
 PRINT_REACH_S = 1.5  # voiceprints are averaged so far to each side, for clustering
 SPARE_CLUSTERS = 1  # beyond K, so that someone who says little is found; clusters of one voice are joined again
-SAME_VOICE = 0.58  # the cosine between voiceprints from which they are one person's
+SAME_VOICE = 0.58  # the cosine between voiceprints from which they are one person's, in quiet
 LEAST_VOICE = 0.003  # of the speech in a block: an output that has had less is still free
 SWITCH_COST_S = 0.15  # of speech that is clearly another's, which it takes to hand a solo over to them
 HANDOVER_REACHES_S = (0.25, 2.0)  # at a handover, which the separated sounds place best; and near one
 SETTLED_RANGE = (0.8, 1)  # of one speaker's share of the time within such a reach
 SOLO_REACHES_S = (0.15, 5.0)  # for a brief overlap, and a lasting one
 SOLO_RANGE = (0.5, 0.75)  # of its probability: a frame begins to go to one speaker whole, and wholly does
+# What a block's share of solos adds to each frame's probability. Noise leaves a lone voice at about 0.5, and two who
+# talk throughout are under 0.25.
+SOLO_PRIOR = ((0.2, 0.4, 1), (-0.35, 0.35, 0.45))
 REORDER_COST = 100  # in frames of agreement: so high that the order holds throughout an overlap
 
 
@@ -38,6 +41,7 @@ class Piece(NamedTuple):
     speech: np.ndarray  # (K, T): the energy of each output
     solo: np.ndarray  # (T,): the probability that one person talks alone
     prints: np.ndarray  # (V, T)
+    energy: np.ndarray  # (T,): of the recording, with its noise
 
 
 class TurnTaker:
@@ -62,14 +66,16 @@ class TurnTaker:
                 outputs = [(per_sample(row, self.hop, n_samples) * piece.outputs).sum(0) for row in own]
                 yield piece._replace(outputs=np.stack(outputs), masks=np.einsum("kjt,jtb->ktb", own, piece.masks))
 
-    def mixing(self, speech: np.ndarray, solo: np.ndarray, prints: np.ndarray) -> np.ndarray:
+    def mixing(self, speech: np.ndarray, solo: np.ndarray, prints: np.ndarray, energy: np.ndarray) -> np.ndarray:
         """(K, K, T): the share of each separated sound (the second axis) that goes to each output."""
         n_speakers = len(speech)
         loudness = speech.sum(0) ** 0.25 + 1e-9
         loudness /= loudness.mean()
 
-        # Who talks most in each frame, and how far that is from a change of speaker.
-        owners = self.find_owners(prints * solo, n_speakers)
+        # Who talks most in each frame, and how far that is from a change of speaker. Noise makes one person's
+        # voiceprints less alike, so it takes more to tell two people apart there.
+        speech_share = speech.sum() / energy.sum()
+        owners = self.find_owners(prints * solo, n_speakers, SAME_VOICE * speech_share)
         is_owner = np.eye(n_speakers)[:, owners]  # (K, T)
         past_handover, mid_turn = (
             np.interp(self.smooth(is_owner, reach_s).max(0), SETTLED_RANGE, (0, 1)) for reach_s in HANDOVER_REACHES_S
@@ -79,7 +85,7 @@ class TurnTaker:
         # or an echo. The more solos a recording has, the likelier one is in a doubtful frame.
         loud_solo = solo * loudness
         brief, lasting = (self.smooth(loud_solo, s) / self.smooth(loudness, s) for s in SOLO_REACHES_S)
-        belief = np.maximum(brief, lasting * mid_turn) + loud_solo.mean() - 0.5
+        belief = np.maximum(brief, lasting * mid_turn) + np.interp(loud_solo.mean(), *SOLO_PRIOR)
         wholeness = past_handover * np.interp(belief, SOLO_RANGE, (0, 1))
         if self.hard:
             wholeness = wholeness.round()
@@ -94,7 +100,7 @@ class TurnTaker:
         in_order = np.eye(n_speakers)[orders[chosen]].transpose(1, 2, 0)
         return ((1 - wholeness) * in_order + wholeness * is_owner[:, None]).astype(np.float32)
 
-    def find_owners(self, prints: np.ndarray, n_speakers: int) -> list[int]:
+    def find_owners(self, prints: np.ndarray, n_speakers: int, same_voice: float) -> list[int]:
         """The output of the person who talks in each frame, by its voiceprint (V, T)."""
         nearby = self.smooth(prints, PRINT_REACH_S).T  # (T, V)
         lengths = norm(nearby, axis=1)
@@ -107,7 +113,7 @@ class TurnTaker:
         self.voices = voices = self.voices + np.zeros((n_speakers, len(prints)))
         least = LEAST_VOICE * lengths.sum()
         for cluster in sorted(clusters, key=norm, reverse=True):
-            likeness = np.where(norm(voices, axis=1) > least, unit(voices) @ unit(cluster), SAME_VOICE)
+            likeness = np.where(norm(voices, axis=1) > least, unit(voices) @ unit(cluster), same_voice)
             voices[likeness.argmax()] += cluster
 
         evidence = prints.T @ unit(voices).T  # (T, K)

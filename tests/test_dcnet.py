@@ -159,17 +159,29 @@ def test_the_gain_loss_is_least_at_the_share_of_speech_and_hears_faint_bins():
     assert faint_lost / loud_lost == pytest.approx(10 ** (-30 * 0.3 / 10), rel=0.1)
 
 
-def test_the_voiceprint_loss_is_infonce_over_the_parts_that_are_heard():
+def test_the_voiceprint_loss_is_infonce_over_the_parts_that_are_heard_and_those_remembered():
     prints = torch.randn(3, 6, 4)
     prints[2, 4:] = 0  # the last part of the last source
     parts = F.normalize(prints.view(9, 2, 4).sum(1)[:8], dim=1)
+    earlier = F.normalize(torch.randn(12, 4))
     terms = []
     for one, partner in itertools.permutations(range(8), 2):
         if one // 3 == partner // 3:
             candidates = [partner, *(other for other in range(8) if other // 3 != one // 3)]
-            terms.append(-(10 * parts[candidates] @ parts[one]).log_softmax(0)[0])
-    close(dcnet.voiceprint_loss(prints), torch.stack(terms).mean())
-    assert dcnet.voiceprint_loss(0 * prints) == 0
+            terms.append(-(10 * torch.cat([parts[candidates], earlier]) @ parts[one]).log_softmax(0)[0])
+    memory = earlier.clone()
+    close(dcnet.voiceprint_loss(prints, memory), torch.stack(terms).mean())
+    close(memory, torch.cat([parts, torch.zeros(1, 4), earlier[:3]]))
+    assert dcnet.voiceprint_loss(0 * prints, memory) == 0
+
+
+def test_a_lone_source_is_heard_as_in_use_and_two_share_the_speech():
+    sources, gains = torch.randn(1, 2, 5, 3, dtype=torch.cfloat), torch.rand(1, 5, 3)
+    mixture = sources.sum(1) + torch.randn(1, 5, 3)
+    speech = (gains * mixture.abs()) ** 2
+    close(dcnet.heard_energy(mixture, sources, gains).sum(0), speech[0])
+    sources[:, 1] = 0
+    close(dcnet.heard_energy(mixture, sources, gains), torch.cat([speech, 0 * speech]))
 
 
 def test_a_voiceprints_direction_does_not_depend_on_level():

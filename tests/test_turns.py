@@ -31,6 +31,15 @@ def test_viterbi_finds_the_best_of_all_sequences(first):
         assert tuple(viterbi(evidence, costs, first)) == max(itertools.product(range(3), repeat=5), key=worth)
 
 
+@pytest.mark.parametrize("noise, solo, n_people", [(0, 1, 2), (0.5, 1, 1), (0.5, 0.5, 1)])
+def test_noise_that_moves_a_lone_voiceprint_or_casts_doubt_on_a_solo_does_not_split_it(noise, solo, n_people):
+    prints = np.repeat([[1, 0.5], [0, 0.87]], 200, 1)  # two stretches, with a cosine of 0.5
+    halves = np.full((2, 400), 0.5)
+    piece = Piece(halves, halves[..., None], halves, np.full(400, solo), prints, np.full(400, 1 + noise))
+    (taken,) = TurnTaker(hop=1, frames_per_s=40, hard=False)([piece])
+    assert np.count_nonzero(taken.outputs.sum(1) > 4) == n_people
+
+
 @pytest.mark.parametrize("n_speakers", [2, 3])
 def test_people_keep_their_outputs_for_minutes_though_each_piece_is_in_any_order(n_speakers):
     """A sample is a frame. The first person talks alone for 100 s, and each overlap lies within a piece."""
@@ -44,7 +53,7 @@ def test_people_keep_their_outputs_for_minutes_though_each_piece_is_in_any_order
     for part, own_prints in zip(np.split(sources, 120, 1), np.split(prints, 120, 1), strict=True):
         solo = np.float32(np.convolve(part.sum(0) > 1, np.ones(13), "same") == 0)  # as `solo_loss` teaches it
         separated = rng.permutation(part) if solo.min() == 0 else rng.dirichlet([1] * n_speakers, 100).T
-        pieces.append(Piece(separated, separated[..., None], separated, solo, own_prints))
+        pieces.append(Piece(separated, separated[..., None], separated, solo, own_prints, separated.sum(0)))
     taken = list(TurnTaker(hop=1, frames_per_s=40, hard=False)(pieces))
     outputs = np.hstack([piece.outputs for piece in taken])
     np.testing.assert_allclose(outputs.sum(0), sources.sum(0), atol=1e-5)

@@ -328,7 +328,8 @@ class Mixtures:
 
     def _noise_under(self, speech: Tensor, noise: Clips, rng: np.random.Generator) -> Tensor:
         """Noise as long as the speech. A short recording is repeated."""
-        crop = augment.random_crop(noise[rng.choice(len(noise))], 2 * len(speech), rng)[:, 0]
+        needed = len(speech) * (2 if self.vary_noise else 1)  # enough to play faster
+        crop = augment.random_crop(noise[rng.choice(len(noise))], needed, rng)[:, 0]
         if self.vary_noise:
             if rng.random() < CLEAN_SHARE:
                 return torch.zeros_like(speech)

@@ -437,9 +437,13 @@ class Voiceprints(nn.Module):
     DILATIONS = (1, 2, 4)
     LEVEL_REACH = 16  # frames on each side, whose mean power is the level that a frame is heard against
     FLOOR = 1e-4  # of that power
+    MEMORY = 768  # voiceprints of earlier batches, for `voiceprint_loss`
+
+    memory: Tensor
 
     def __init__(self, n_bins: int, width: int) -> None:
         super().__init__()
+        self.register_buffer("memory", torch.zeros(self.MEMORY, self.DIM))
         self.input = nn.Conv1d(n_bins, width, 1)
         self.convs = nn.ModuleList(nn.Conv1d(width, width, 3, padding=d, dilation=d) for d in self.DILATIONS)
         self.output = nn.Conv1d(width, self.DIM, 1)
@@ -575,10 +579,20 @@ def gain_loss(gains: Tensor, mixture: Tensor, sources: Tensor, compression: floa
     return (weights * error.square()).sum() / (weights.sum() + 1e-12)
 
 
-def voiceprint_loss(prints: Tensor, n_parts: int = 3, sharpness: float = 10.0, heard_share: float = 0.2) -> Tensor:
-    """InfoNCE on the `Voiceprints` (sources, T, DIM) of clean speech: each part of a source must pick out its others.
+def heard_energy(mixture: Tensor, sources: Tensor, gains: Tensor | None) -> Tensor:
+    """(B·K, T, F): each source's share of the power that `gains` leave, with the rests of noise that it has in use."""
+    energy = power(sources)
+    shares = energy / (energy.sum(1, keepdim=True) + 1e-20)
+    return (shares * speech_magnitude(mixture, gains)[:, None].square()).flatten(0, 1)
 
-    It needs no speaker labels. Parts that are nearly silent are left out.
+
+def voiceprint_loss(
+    prints: Tensor, memory: Tensor, n_parts: int = 3, sharpness: float = 10.0, heard_share: float = 0.2
+) -> Tensor:
+    """InfoNCE on `Voiceprints` (sources, T, DIM): each part of a source must pick out its others.
+
+    It needs no speaker labels. Parts that are nearly silent are left out. A batch seldom holds two voices that are
+    alike, so earlier parts are rivals too (Wang et al. 2020). They are in `memory` (parts, DIM), which this updates.
     """
     sums = torch.stack([part.sum(1) for part in prints.tensor_split(n_parts, 1)], 1).flatten(0, 1)  # (parts, DIM)
     lengths = sums.detach().norm(dim=1)
@@ -591,6 +605,9 @@ def voiceprint_loss(prints: Tensor, n_parts: int = 3, sharpness: float = 10.0, h
     parts = F.normalize(sums, dim=1)
     logits = sharpness * parts @ parts.T
     rivals = logits.where(is_rival, -2 * sharpness).logsumexp(1, keepdim=True)  # finite, if there is none
+    earlier = memory.clone()
+    rivals = rivals.logaddexp((sharpness * parts @ earlier.T).logsumexp(1, keepdim=True))
+    memory.copy_(torch.cat([parts.detach() * is_heard[:, None], earlier])[: len(memory)])
     return (F.softplus(rivals - logits) * is_partner).sum() / is_partner.sum().clamp(min=1)
 
 
