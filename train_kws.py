@@ -1,4 +1,4 @@
-"""Train a far-field keyword spotter (DFSMN) from a folder of recordings of each word."""
+"""Train a far-field keyword spotter (DFSMN) from the text of each word, from recordings of it, or from both."""
 
 import argparse
 import math
@@ -11,22 +11,25 @@ import torch.nn.functional as F
 from torch import nn
 
 from minispeech import checkpoint, flags, pretrained
-from minispeech.data.kws.alignment import align, find_pieces, hidden_layers
+from minispeech.data.corpus import read_corpora
+from minispeech.data.kws.alignment import align, hidden_layers
 from minispeech.data.kws.batches import SCENE_HOURS, KeywordBatches, curriculum
 from minispeech.data.kws.frontend import FEATURES, N_FEATURES
 from minispeech.data.kws.recordings import add_bundled_negatives, load_sounds, measured_rooms, preview, signature
-from minispeech.data.kws.thresholds import calibrate, lowest_threshold, report
-from minispeech.errors import clean_exit, warn
+from minispeech.data.kws.thresholds import aimed_rate, calibrate, lowest_threshold, report
+from minispeech.errors import InputError, clean_exit, warn
 from minispeech.models.dfsmn import DFSMN, PRESETS, class_names, detection_loss, frame_loss, keyword_scores, spoken
 from minispeech.pictures import save_picture
 from minispeech.script import Run
+from minispeech.spoken_keywords import add_spoken
+from minispeech.text.lexicon import read_lexicon
 from minispeech.trainer import Trainer
 
 # Each preset's defaults for the flags. Its model's sizes are in models/dfsmn.py.
 RECIPES = {
     "small": {
-        "steps": 6000, "batch_size": 32, "detection_weight": 0.2, "augment": 0.5, "workers": 1,
-        "optimizer": "soap", "beta2": 0.98, "lr": 3e-3, "weight_decay": 0.1, "validate_every": 3000,
+        "steps": 4000, "batch_size": 32, "states": 6, "detection_weight": 0.05, "augment": 0.5, "workers": 1,
+        "optimizer": "soap", "beta2": 0.98, "lr": 2e-3, "weight_decay": 0.1, "validate_every": 3000,
     },
     "paper": {
         "steps": 150_000, "batch_size": 20, "lr": 5e-4, "decay": "constant", "warmup_steps": 0, "clip_norm": 0.0,
@@ -37,14 +40,17 @@ DEPARTURES = {
     "small": "skips, a short memory, an early merge of microphones, a detection loss, SOAP, and a pretrained base",
     "paper": "ModelScope's V2, with no skips between memory blocks; our own scenes and decoder",
 }
-FROZEN_SHARE = 0.4  # of a base's units, if positives are few: those would wear away what it knows of other voices
+# Of a base's units, by whether recordings are few. Few or synthetic voices would wear away what it knows of real ones.
+FROZEN_SHARES = {True: 0.7, False: 0.4}
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = flags.parser(__doc__, monitor="loss")
     corpora: dict[str, Any] = {"type": Path, "nargs": "+", "metavar": "CORPUS", "default": []}
     add = parser.add_argument
-    add("--keywords", nargs="+", metavar="WORD", help="the folders in --data that hold them; the rest are negatives")
+    add("--keywords", nargs="+", metavar="WORD", help="as text; in --data, folders of these names hold them")
+    add("--language", default="en-us", metavar="CODE", help="espeak-ng's, in which to read the keywords")
+    add("--lexicon", type=Path, metavar="FILE", help="words, each with its respelling or /IPA/")
     add("--negatives", **corpora, help="speech without the keywords (default: bundled, and added to under an hour)")
     add("--noise", **corpora, help="recordings of noise (default: bundled)")
     add("--false-alarms", type=flags.number(float, 1e-9, 1e6), default=1.0, help="an hour; sets the thresholds")
@@ -52,13 +58,9 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add = parser.add_argument_group("keyword spotting").add_argument
     stages = "such as hard.snr_db=-10,5 (default: as in docs/kws.md)"
     add("--hard-negatives", **corpora, help="false alarms from spot --save, for a tenth of the scenes (default: none)")
+    add("--synthetic", **flags.SWITCH, default=True, help="with a base, the shipped voices say the keywords too")
     add("--from-scratch", action="store_true", help="start from random weights, not from the shipped base")
-    add(
-        "--freeze",
-        type=flags.WHOLE,
-        metavar="UNITS",
-        help="the first ones (default: 2 of a base's, for few recordings)",
-    )
+    add("--freeze", type=flags.WHOLE, metavar="UNITS", help="the first ones (default: most of a base's)")
     add("--states", type=flags.number(int, 2), default=4, help="ordered states in each keyword")
     add("--detection-weight", type=flags.SIZE, default=0.0, help="of the loss on each scene's best score")
     add("--batch-size", type=flags.COUNT, help="scenes of 3 s in a batch")
@@ -78,12 +80,13 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--single-rate", type=flags.SHARE, default=0.5, help="the share of batches with one channel")
 
     # A flag is as typed, else as in the resumed run, else as in RECIPES, else its `default` above.
-    fixed = "keywords", "states", "freeze", "from_scratch", "false_alarms"  # best.pt keeps its thresholds
+    fixed = "keywords", "states", "freeze", "from_scratch", "synthetic", "language", "lexicon", "false_alarms"
     args = flags.parse(parser, argv, "kws", RECIPES, fixed=fixed)
     if args.data and not args.keywords:
         parser.error("--data needs --keywords: the names of the folders that hold your words")
     if args.from_scratch and args.init:
         parser.error("give --init or --from-scratch, not both")
+    args.from_text = bool(args.keywords and args.synthetic and not args.data)
     args.keywords = args.keywords or ["minami"]  # the demo corpus's
     if not (args.start or args.from_scratch) and PRESETS[args.preset] | dict(args.set) == PRESETS["small"]:
         args.start = pretrained.load("shipped", "kws")  # a new run of these sizes starts from the shipped base
@@ -104,7 +107,7 @@ def prepare(args: argparse.Namespace, run: Run, base: dict[str, Any] | None) -> 
     """The training and the validation batches."""
     stages = curriculum(args.stage)
     train, held = load_sounds(
-        *run.corpora(),
+        *((None, args.valid and read_corpora(args.valid)) if args.from_text else run.corpora()),
         args.keywords,
         negatives=args.negatives,
         noise=args.noise,
@@ -112,11 +115,13 @@ def prepare(args: argparse.Namespace, run: Run, base: dict[str, Any] | None) -> 
         cache=args.cache,
     )
     if base:
-        add_bundled_negatives(train, held, args.cache)
-        network = hidden_layers(base)
-        train.marks = held.marks = align(train, held, network)
-        if train.has_few_positives:
-            train.pieces = find_pieces(train, network)
+        if args.synthetic:
+            lexicon = read_lexicon(args.lexicon) if args.lexicon else {}
+            add_spoken(train, held, args.keywords, args.language, lexicon, args.cache)
+        add_bundled_negatives(train, held, args.keywords, args.cache)
+        train.marks = held.marks = align(train, held, hidden_layers(base))
+    elif args.from_text:
+        raise InputError("a keyword from text alone needs a base; keep the small preset's sizes, or give --data")
     elif not (args.negatives and args.noise):
         warn("this run gets no bundled negatives; without both --negatives and --noise, expect false alarms")
 
@@ -133,8 +138,8 @@ def prepare(args: argparse.Namespace, run: Run, base: dict[str, Any] | None) -> 
         single_rate=args.single_rate,
         device=run.data_device,
     )
-    # The thresholds come from validation. So it is long enough to expect 2 false alarms, or to hear its speech 3 times.
-    hours = min(2 / args.false_alarms, 3 * held.speech_hours)
+    # The thresholds come from validation. So it is long enough to expect 4 false alarms, or to hear its speech 6 times.
+    hours = min(4 / args.false_alarms, 6 * held.speech_hours)
     n_batches = args.valid_batches or max(math.ceil(hours / SCENE_HOURS / args.batch_size), 8)
     return train_set, replace(train_set, sounds=held, n_batches=n_batches, training=False)
 
@@ -180,7 +185,7 @@ def main(argv: list[str] | None = None) -> None:
 
     # Data: scenes made on the fly, in which each frame is filler or one of the parts (states) of a keyword.
     # The demo corpus starts from the base's weights too, but is not speech that the base could align.
-    base = find_base(run.start) if args.data else None
+    base = find_base(run.start) if args.data or args.from_text else None
     train_set, valid_set = prepare(args, run, base)
     train, held = train_set.sounds, valid_set.sounds
     classes = class_names(args.keywords, args.states)
@@ -192,8 +197,8 @@ def main(argv: list[str] | None = None) -> None:
     if run.start:  # a random last layer would begin by undoing what the base knows
         nn.init.zeros_(model.decision.weight)
     n_frozen = args.freeze
-    if n_frozen is None and train.pieces:
-        n_frozen = round(FROZEN_SHARE * len(model.units))
+    if n_frozen is None and base:
+        n_frozen = round(FROZEN_SHARES[train.has_few_positives] * len(model.units))
     if n_frozen:
         model.input.requires_grad_(False)
         model.units[:n_frozen].requires_grad_(False)
@@ -214,9 +219,9 @@ def main(argv: list[str] | None = None) -> None:
         trainer.extra["recordings"] = list(map(signature, train.utterances() + held.utterances()))
 
     # A short validation comes first, so that a mistake in it shows at once.
-    lowest = lowest_threshold(train, held)
+    lowest, false_alarms = lowest_threshold(train, held), aimed_rate(args.false_alarms, held)
     if trainer.validation_due:
-        trainer.checkpoint(validate(trainer, model, valid_set, args.keywords, args.false_alarms, lowest))
+        trainer.checkpoint(validate(trainer, model, valid_set, args.keywords, false_alarms, lowest))
 
     for _epoch in trainer.epochs():
         for features, labels in trainer.batches(train_set):  # from `KeywordBatches.batch`: (B, T, C, F), (B, T)
@@ -232,13 +237,16 @@ def main(argv: list[str] | None = None) -> None:
             # Log; now and then, validate and save.
             trainer.log(loss=loss)
             if trainer.validation_due:
-                trainer.checkpoint(validate(trainer, model, valid_set, args.keywords, args.false_alarms, lowest))
+                trainer.checkpoint(validate(trainer, model, valid_set, args.keywords, false_alarms, lowest))
 
     best = args.out / "best.pt"
     if trainer.is_writer and best.exists():
         scene_hours = SCENE_HOURS * args.batch_size * len(valid_set)
         trainer.say(report(checkpoint.load(best), train, held, scene_hours, args.false_alarms))
-    trainer.say(run.how_to_use("spot", held.positives[0].utterances[0].path))
+    trainer.say(run.how_to_use("evaluate", "--data", "YOUR_RECORDINGS", lead="test it on your own voice:"))
+    example = held.positives[0].first.path if held.positives[0] else args.out / "samples/spoken-1.wav"
+    trainer.say(run.how_to_use("spot", "-", lead="on a microphone: arecord -q -f S16_LE -r 16000 |"))
+    trainer.say(run.how_to_use("spot", example))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Train a base for keyword spotters: a DFSMN that spells transcribed speech, heard in rooms and noise, by CTC."""
+"""Train a base for keyword spotters: a DFSMN that spells transcribed speech, heard in rooms and noise."""
 
 import argparse
 from dataclasses import asdict, replace
@@ -13,8 +13,9 @@ from minispeech import checkpoint, flags
 from minispeech.data.kws.batches import LONG_SCENE, STAGES, SentenceBatches
 from minispeech.data.kws.frontend import FEATURES, N_FEATURES
 from minispeech.data.kws.recordings import Sounds, add_noise, divide, load_sentences, plain
+from minispeech.data.reading import Listener
 from minispeech.errors import InputError, clean_exit
-from minispeech.models.dfsmn import DFSMN, PRESETS
+from minispeech.models.dfsmn import DFSMN, PRESETS, frame_loss
 from minispeech.script import Run
 from minispeech.text import Tokenizer
 from minispeech.text.phonemes import STRESSES
@@ -30,6 +31,8 @@ RECIPES: flags.Recipes = {
     "paper": {"steps": 300_000, "lr": 1e-3, "validate_every": 5000},
 }  # fmt: skip
 HELD_OUT_SHARE = 0.05
+PLACES = ("here", "before", "after")  # the phonemes of a frame's label
+FRAME_WEIGHT = 3.0
 EPOCH_BATCHES = 300  # scenes are made afresh, so an epoch is only a count
 
 
@@ -37,12 +40,18 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = flags.parser(__doc__, monitor="loss")
     add = parser.add_argument
     add("--language", metavar="CODE", help="such as en-us: learn espeak-ng's phonemes (default: letters)")
-    add("--noise", type=Path, nargs="+", default=[], metavar="CORPUS", help="recordings of noise (default: hiss)")
+    add(
+        "--align",
+        **flags.SWITCH,
+        default=True,
+        help="in English, also learn each frame's phoneme from the shipped base",
+    )
+    add("--noise", type=Path, nargs="+", default=[], metavar="CORPUS", help="recordings of noise (default: made up)")
     add("--augment", type=flags.SHARE, default=0.5, metavar="SHARE", help="of scenes warped, muffled or hurried")
     add("--batch-size", type=flags.COUNT, default=4, help="scenes of 16 s in a batch")
     add("--valid-batches", type=flags.COUNT, default=20, help="of held-out scenes")
     parser.set_defaults(out=Path("runs/kws-base"))
-    return flags.parse(parser, argv, "kws", RECIPES, fixed=("language",))
+    return flags.parse(parser, argv, "kws", RECIPES, fixed=("language", "align"))
 
 
 def spell(text: str, language: str | None) -> list[str]:
@@ -51,8 +60,10 @@ def spell(text: str, language: str | None) -> list[str]:
     return [symbol.lstrip(STRESSES) for symbol in symbols if symbol not in (" ", *MARKS)]
 
 
-def prepare(args: argparse.Namespace, run: Run) -> tuple[SentenceBatches, SentenceBatches, list[str]]:
-    """The training and the validation batches, and the classes: CTC's blank, then each symbol that occurs."""
+def prepare(
+    args: argparse.Namespace, run: Run, aligner: Listener | None
+) -> tuple[SentenceBatches, SentenceBatches, list[str]]:
+    """The training and the validation batches, and CTC's classes: the blank, then each symbol that occurs."""
     corpus, valid = run.corpora()
     train, held = Sounds(), Sounds()
     given = load_sentences(valid, LONG_SCENE, args.cache) if valid else None
@@ -64,6 +75,7 @@ def prepare(args: argparse.Namespace, run: Run) -> tuple[SentenceBatches, Senten
     train_set = SentenceBatches(
         sounds=train,
         targets={text: [classes.index(symbol) for symbol in symbols] for text, symbols in spellings.items()},
+        alignments={u: aligner.alignment(u) for u in train.speech[0].utterances} if aligner else {},
         n_batches=EPOCH_BATCHES,
         batch_size=args.batch_size,
         stages=STAGES,
@@ -86,9 +98,12 @@ def ctc_loss(logits: Tensor, targets: Tensor, target_lengths: Tensor) -> Tensor:
     return loss.to(logits.device)
 
 
-def validate(trainer: Trainer, model: DFSMN, valid_set: SentenceBatches) -> dict[str, Any]:
-    batches = trainer.held_out(valid_set)
-    return trainer.mean([(1, {"loss": ctc_loss(model(features), *targets)}) for features, *targets in batches])
+def validate(trainer: Trainer, model: DFSMN, valid_set: SentenceBatches, n_symbols: int) -> dict[str, Any]:
+    losses = [
+        ctc_loss(model(features)[..., :n_symbols], targets, target_lengths)
+        for features, targets, target_lengths, _ in trainer.held_out(valid_set)
+    ]
+    return trainer.mean([(1, {"loss": loss}) for loss in losses])
 
 
 @clean_exit()
@@ -96,8 +111,13 @@ def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
     run = Run(args)
 
-    # Data: whole sentences, in the rooms and noise that keywords will be heard in.
-    train_set, valid_set, classes = prepare(args, run)
+    # Data: whole sentences, in the rooms and noise that keywords will be heard in. CTC alone must find where
+    # each sound lies in that noise, and learns slowly. So the shipped base finds it in the clean recording.
+    is_aligned = args.align and str(args.language).startswith("en")
+    aligner = Listener(Tokenizer(language=args.language)) if is_aligned else None
+    train_set, valid_set, symbols = prepare(args, run, aligner)
+    triphones = [f"{place} {phoneme}" for place in PLACES for phoneme in aligner.symbols] if aligner else []
+    classes = symbols + triphones
 
     # Model: the keyword spotter's network, with a class for each letter or phoneme. It standardises its own inputs.
     model_config = run.model_config(DFSMN, PRESETS, n_features=N_FEATURES, n_classes=len(classes))
@@ -106,7 +126,7 @@ def main(argv: list[str] | None = None) -> None:
 
     # Trainer: the last layer's rows are named, so a keyword run that starts from this one replaces just those.
     data = [clips.fingerprint() for clips in train_set.sounds.own() + valid_set.sounds.own()]
-    config = {"model": model_config, "features": asdict(FEATURES), "symbols": classes, "data": data}
+    config = {"model": model_config, "features": asdict(FEATURES), "symbols": symbols, "data": data}
     rows = {"decision.weight": classes, "decision.bias": classes}
     trainer = run.trainer(model, run.optimizer(model), run.schedule(), config=config, rows=rows)
 
@@ -117,14 +137,20 @@ def main(argv: list[str] | None = None) -> None:
 
     # A short validation comes first, so that a mistake in it shows at once.
     if trainer.validation_due:
-        trainer.checkpoint(validate(trainer, model, valid_set))
+        trainer.checkpoint(validate(trainer, model, valid_set, len(symbols)))
 
     for _epoch in trainer.epochs():
-        for features, targets, target_lengths in trainer.batches(train_set):
+        for features, targets, target_lengths, labels in trainer.batches(train_set):
             # Forward: features (B, T, C, F) -> logits (B, T, classes).
             with trainer.autocast():
                 logits = model(features)
-            loss = ctc_loss(logits, targets, target_lengths)
+
+            # Loss: the first classes spell the scene, and any others name each frame's phonemes (B, T, 3).
+            ctc_logits, frame_logits = logits.tensor_split([len(symbols)], 2)
+            loss = ctc_loss(ctc_logits, targets, target_lengths)
+            if aligner:
+                by_place = frame_logits.reshape(len(logits), -1, len(aligner.symbols))  # (B, 3·T, phonemes)
+                loss = loss + FRAME_WEIGHT * frame_loss(by_place, labels)
 
             # Backward, and the update.
             trainer.backward(loss)
@@ -133,7 +159,7 @@ def main(argv: list[str] | None = None) -> None:
             # Log; now and then, validate and save.
             trainer.log(loss=loss)
             if trainer.validation_due:
-                trainer.checkpoint(validate(trainer, model, valid_set))
+                trainer.checkpoint(validate(trainer, model, valid_set, len(symbols)))
 
     if trainer.is_writer and best.exists():  # the base is the best checkpoint without its training state
         state = checkpoint.load(best)

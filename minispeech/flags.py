@@ -19,6 +19,7 @@ Recipes = Mapping[str, Mapping[str, Any]]  # "PRESET", "MODEL PRESET" or "init" 
 
 LARGEST = 1e18  # of any number, so that it fits in 64 bits
 BUDGET = {"epochs": None, "steps": None, "minutes": None}
+INPUTS = {"data", "keywords"}  # a run that has none of these flags is a demo
 DEMO_BUDGET = {"steps": None, "minutes": 1.0}
 FIXED = ("model", "preset", "init", "optimizer")  # in any run
 FOR_ONE_COMMAND = ("out", "resume", "validate_only", "set")  # the rest are remembered, and --set is in the config
@@ -61,6 +62,7 @@ POSITIVE = number(float, 0, above=True)
 SIZE = number(float, 0)
 SHARE = number(float, 0, 1)
 SETTINGS: dict[str, Any] = {"type": setting, "nargs": "+"}  # keywords of `add_argument`, for any number of NAME=VALUE
+SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}  # and for --NAME with --no-NAME
 
 
 class _Store(argparse.Action):
@@ -76,7 +78,6 @@ def parser(description: str | None, monitor: str) -> argparse.ArgumentParser:
     """A parser of the shared flags, for a script to add its own to. `monitor` is the score that picks best.pt."""
     flags = argparse.ArgumentParser(description=description, usage="%(prog)s [FLAG ...]", allow_abbrev=False)
     flags.register("action", None, _Store)
-    switch: dict[str, Any] = {"action": argparse.BooleanOptionalAction, "default": False}
 
     add = flags.add_argument  # --help leads with these, and with those that a script adds in the same way
     add("--data", type=Path, nargs="+", metavar="CORPUS", help="folders or lists of audio (default: the demo corpus)")
@@ -114,7 +115,7 @@ def parser(description: str | None, monitor: str) -> argparse.ArgumentParser:
     add("--precision", choices=PRECISIONS, default="fp32", help="of the forward pass; fp16 scales the loss")
     add("--workers", type=WHOLE, default=0, help="processes that make batches; none on CUDA unless given")
     add("--seed", type=WHOLE, default=0, help="for weights, batches and dropout")
-    add("--deterministic", **switch, help="allow only repeatable GPU kernels")
+    add("--deterministic", **SWITCH, default=False, help="allow only repeatable GPU kernels")
 
     add = flags.add_argument_group("validation, logs and checkpoints").add_argument
     add("--validate-every", type=WHOLE, metavar="STEPS", help="updates; 0, implied by --epochs, is each epoch")
@@ -125,7 +126,7 @@ def parser(description: str | None, monitor: str) -> argparse.ArgumentParser:
     add("--keep", type=WHOLE, default=2, metavar="N", help="how many of the newest step-N.pt stay")
     add("--resume", type=Path, metavar="CHECKPOINT", help="go on from this checkpoint (default: RUN/last.pt)")
     add("--log-every", type=COUNT, default=50, metavar="STEPS", help="updates between lines of log.jsonl")
-    add("--tensorboard", **switch, help="also log to RUN/tensorboard")
+    add("--tensorboard", **SWITCH, default=False, help="also log to RUN/tensorboard")
     return flags
 
 
@@ -155,7 +156,7 @@ def parse(
     # What is kept from the run that is resumed, or from --init.
     command = argparse.Namespace(**defaults | typed)
     name = getattr(command, "model", task)
-    out = command.out or Path("runs", name if command.data or command.resume else f"{name}-demo")
+    out = command.out or Path("runs", name if command.resume or typed.keys() & INPUTS else f"{name}-demo")
     join_ranks(command.device)
     resumed, record = on_first_rank(find_run, out, command.resume, task)
     start = resumed or (command.init and pretrained.load(command.init, task))
@@ -177,7 +178,7 @@ def parse(
     follows_init = chosen.init and "preset" not in typed
     if follows_init:
         recipe |= recipes.get("init", {})
-    if not chosen.data:
+    if not any(map(vars(chosen).get, INPUTS)):
         recipe |= DEMO_BUDGET
     if chosen.epochs:
         recipe["validate_every"] = 0

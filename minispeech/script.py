@@ -130,11 +130,11 @@ class Run:
             **{name: getattr(args, name) for name in TRAINER_FLAGS},
         )
 
-    def how_to_use(self, command: str, *arguments: object) -> str:
+    def how_to_use(self, command: str, *arguments: object, lead: str = "use it:") -> str:
         """A line for the end of a run: `minispeech COMMAND RUN/best.pt ARGUMENTS`, quoted for this system's shell."""
         words = map(str, (sys.executable, "-m", "minispeech", command, self._args.out / "best.pt", *arguments))
         quote = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
-        return f"use it: {quote(words)}"
+        return f"{lead} {quote(words)}"
 
 
 def _is_path(value: Any) -> bool:

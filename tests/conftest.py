@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from minispeech import spoken_keywords
 from minispeech.data import demo
 from minispeech.data.kws import recordings
 
@@ -124,10 +125,12 @@ def few_negatives(tmp_path_factory):
     """The first of the bundled excerpts, which are quick to decode."""
     bundle = torch.load(recordings.BUNDLED_NEGATIVES, weights_only=True)
     path = tmp_path_factory.mktemp("bundle") / "negatives.pt"
-    torch.save({name: tensor[:12].clone() for name, tensor in bundle.items()}, path)
+    torch.save(bundle | {kind: bundle[kind][:12].clone() for kind in ("speech", "noise")}, path)
     return path
 
 
 @pytest.fixture
 def light_bundle(few_negatives, monkeypatch):
+    """Also few synthetic keywords."""
     monkeypatch.setattr(recordings, "BUNDLED_NEGATIVES", few_negatives)
+    monkeypatch.setattr(spoken_keywords, "CLIPS", {"keywords": 8, "near misses": 2})

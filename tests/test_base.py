@@ -3,7 +3,6 @@
 import itertools
 import re
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -91,11 +90,36 @@ def test_scenes_hold_the_sentences_that_their_targets_spell(corpus):
     clips = recordings.load_sentences(read_corpus(corpus), batches.LONG_SCENE, None)
     spelt = {u.text: [ord(letter) for letter in train_kws_base.spell(u.text, None)] for u in clips.utterances}
     sounds = recordings.Sounds(speech=[clips])
-    source = batches.SentenceBatches(sounds=sounds, targets=spelt, n_batches=1, batch_size=2, stages=batches.STAGES)
+    source = batches.SentenceBatches(
+        sounds=sounds, targets=spelt, alignments={}, n_batches=1, batch_size=2, stages=batches.STAGES
+    )
     batch = source.batch(0, 0, 0, seeded(0))
     sentences = "|".join(text.replace(" ", "") for text in spelt)
     for targets in batch.targets.split(batch.target_lengths.tolist()):
         assert re.fullmatch(f"({sentences}){{3,}}", "".join(map(chr, targets)))
+
+
+def test_a_frame_has_its_nearest_phoneme_and_that_ones_neighbours_within_a_phrase():
+    alignment = np.array([(0, -(10**6)), (7, 1000), (8, 3000), (9, 20000)])
+    labels = batches.triphones(alignment, np.array([0, 2100, 10000, 21000]))
+    assert labels.tolist() == [[7, 0, 8], [8, 7, 0], [0, 0, 0], [9, 0, 0]]
+
+
+def test_frame_labels_lie_on_their_sounds_at_any_speed(tmp_path):
+    wave = np.zeros(48000)
+    wave[38000:42000] = 0.3 * np.sin(np.arange(4000))
+    audio.write(tmp_path / "beep.wav", wave, 16000)
+    clips = recordings.load_whole(corpus := read_corpus(tmp_path), corpus.utterances, None)
+    quiet = batches.STAGES["hard"] | {"snr_db": (90, 90), "level_db": (-20, -20), "rt60_s": (0.05, 0.05)}
+    quiet |= {"sir_db": (90, 90), "ser_db": (90, 90)}
+    source = batches.SentenceBatches(
+        sounds=recordings.Sounds(speech=[clips]), targets={"": [1]}, alignments={clips.first: np.array([[5, 40000]])},
+        n_batches=1, batch_size=2, stages={"hard": quiet},
+    )  # fmt: skip
+    features, _, _, labels = source.batch(0, 0, 1, seeded(0))
+    level = features[:, :, 0, 40:80].amax(2)
+    is_loud, is_labelled = level > level.amax(1, keepdim=True) - 2, labels[..., 0] == 5
+    assert (is_loud & is_labelled).sum() > 0.7 * (is_loud | is_labelled).sum()
 
 
 def test_a_base_learns_sounds_without_stress():
@@ -117,11 +141,11 @@ def test_ctc_sums_every_path_that_spells_the_target():
 def test_few_positives_keep_the_first_units_and_resume_alike_under_another_shipped_base(
     positives, tmp_path, monkeypatch
 ):
-    last = run(positives, tmp_path, "--steps", 3, "--save-every", 1, "--keep", 3)
+    last = run(positives, tmp_path, "--steps", 3, "--save-every", 1, "--keep", 3, "--no-synthetic")
     base = weights(BASE)
     kept = {name for name, tensor in weights(last).items() if torch.equal(tensor, base[name])}
-    assert {"input.weight", "units.0.taps", "units.1.expand.bias"} <= kept
-    assert not {"units.2.taps", "decision.weight"} & kept
+    assert {"input.weight", "units.0.taps", "units.4.expand.bias"} <= kept
+    assert not {"units.5.taps", "decision.weight"} & kept
 
     whole = last.rename(tmp_path / "whole")
     monkeypatch.setitem(pretrained.SHIPPED, "kws", "gone.pt")
@@ -133,14 +157,14 @@ def test_few_positives_keep_the_first_units_and_resume_alike_under_another_shipp
 def test_the_start_and_what_is_frozen_can_be_chosen(positives, tmp_path, flags, is_near):
     trained = weights(run(positives, tmp_path, "--steps", 1, "--lr", 1e-4, *flags.split()))["input.weight"]
     assert not torch.equal(trained, weights(BASE)["input.weight"])
-    assert torch.allclose(trained, weights(BASE)["input.weight"], atol=0.01) == is_near
+    assert torch.allclose(trained, weights(BASE)["input.weight"].float(), atol=0.01) == is_near
 
 
 def test_bundled_negatives_are_added_only_to_what_is_lacking(positives, corpus, monkeypatch):
     def bundled(**own):
         train, held = recordings.load_sounds(read_corpus(positives), None, ["minami"], **own)
         before = train.own()
-        recordings.add_bundled_negatives(train, held, None)
+        recordings.add_bundled_negatives(train, held, ["minami"], None)
         assert train.own() == before and held.speech and held.noise
         return [clips.utterances[0].name.split("/")[0] for clips in train.speech + train.noise if clips not in before]
 
@@ -150,6 +174,15 @@ def test_bundled_negatives_are_added_only_to_what_is_lacking(positives, corpus, 
     assert bundled(negatives=[corpus]) == ["noise"]
 
 
+def test_bundled_speech_that_says_a_keyword_is_no_negative():
+    bundle = torch.load(BUNDLE, weights_only=True)
+    texts = bundle["words"].splitlines()
+    assert len(texts) == len(bundle["speech"])
+    phrase = " ".join(texts[3].split()[1:4])
+    kept = recordings._load_bundled("speech", ["minami", phrase.title()], None)
+    assert [u.name for u in kept.utterances] == [f"speech/{4 * index}" for index in range(12) if index != 3]
+
+
 def test_the_bundle_holds_over_an_hour_of_speech_and_decodes_to_its_own_mels():
     bundle = torch.load(BUNDLE, weights_only=True)
     assert bundle["speech"][..., 0].numel() * FEATURES.hop > recordings.HOUR
@@ -157,7 +190,7 @@ def test_the_bundle_holds_over_an_hour_of_speech_and_decodes_to_its_own_mels():
         sum(book[codes.long()] for book, codes in zip(bundle["codebooks"], excerpt.T, strict=True))
         for excerpt in bundle["speech"][:12]
     ]
-    heard = log_mel(torch.tensor(recordings._load_bundled("speech", None)[3][:, 0]).float(), FEATURES)
+    heard = log_mel(torch.tensor(recordings._load_bundled("speech", [], None)[3][:, 0]).float(), FEATURES)
     likeness = [np.corrcoef(heard[:190].flatten(), mel[:190].flatten())[0, 1] for mel in mels]
     assert likeness[3] > 0.9 and np.argmax(likeness) == 3
 
@@ -191,17 +224,3 @@ def test_a_drawn_out_start_moves_the_middle_of_the_word_later(network, tmp_path)
     marks = alignment.align(*recordings.load_sounds(read_corpus(tmp_path), None, ["word"]), network)
     middles = {u.path.stem: (np.median(own) - own[0]) / np.ptp(own) for u, own in marks.items()}
     assert middles["even0"] == pytest.approx(0.5, abs=0.04) and middles["slow"] > 0.57
-
-
-def test_pieces_are_cut_from_where_other_speech_has_the_words_sounds(network, positives, tmp_path):
-    for voice, text in itertools.product(("v5", "v6"), ("minami", "salo fila", "efa salo")):
-        audio.write(tmp_path / f"{voice} {text}.wav", demo.speak(text, voice, seeded(0)), 16000)
-    others = read_corpus(tmp_path)
-    speech = recordings.load_whole(others, others.utterances, None)
-    train, held = recordings.load_sounds(read_corpus(positives), None, ["minami"])
-    train = replace(train, speech=[speech], marks=alignment.align(train, held, network))
-    (pieces,) = alignment.find_pieces(train, network)
-
-    holders = b"".join(speech[i].tobytes() for i, u in enumerate(speech.utterances) if "minami" in u.name)
-    assert all(matches[0, 100:-100].astype(np.float16).tobytes() in holders for matches in pieces)
-    assert 0.6 < pieces[:, 0].size / np.median([np.ptp(own) for own in train.marks.values()]) < 1

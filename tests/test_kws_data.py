@@ -165,8 +165,9 @@ def test_a_bad_range_is_named(name, value):
 
 @pytest.mark.parametrize("n_states", [2, 4, 9])
 def test_only_a_whole_keyword_has_its_last_state(source, n_states):
-    pieces = [seeded(0).normal(size=(4, 3, 2560)).astype(np.float32)]
-    source = replace(source, sounds=replace(source.sounds, pieces=pieces), n_states=n_states, augment=0.5)
+    source = replace(
+        source, sounds=replace(source.sounds, near_misses=source.sounds.positives), n_states=n_states, augment=0.5
+    )
     rng = seeded(n_states)
     for kind in ["keyword"] * 20 + ["near miss"] * 120:
         scene = np.zeros((2, batches.SCENE), np.float32)
@@ -178,6 +179,14 @@ def test_only_a_whole_keyword_has_its_last_state(source, n_states):
         assert all(state in (1, before + 1) for before, state in zip([0, *states], states, strict=False))
 
 
+def test_no_keyword_is_too_quick_or_too_late_to_count_as_said(source, monkeypatch):
+    monkeypatch.setattr(batches, "IN_TRAINING", {"keyword": 1})
+    monkeypatch.setattr(batches, "RUN_ON_CHANCE", 1)
+    quick = {"easy": STAGES["easy"] | {"speed": (3, 3)}}
+    source = replace(source, stages=quick, n_states=12, augment=1, batch_size=48, single_rate=1)
+    assert all(spoken(source.batch(0, 0, 0, seeded(seed)).labels, 13, 12).all() for seed in range(3))
+
+
 def test_the_states_follow_a_positives_marks(source):
     positives = source.sounds.positives[0].select([0])
     marks = {positives.utterances[0]: MARGIN + np.array([100, 4100, 5100])}
@@ -185,6 +194,28 @@ def test_the_states_follow_a_positives_marks(source):
     wave, labels = source._word((1, 1), seeded(0))
     assert np.bincount(labels.astype(int)).tolist() == [2 * MARGIN, 4000, 1000]
     assert np.array_equal(wave[labels == 1], positives[0][MARGIN + 100 : MARGIN + 4100, 0])
+
+
+def test_a_keyword_may_run_straight_into_other_speech(source, monkeypatch):
+    def pauses(chance):
+        """The level of the 50 ms after each of some keywords."""
+        monkeypatch.setattr(batches, "RUN_ON_CHANCE", chance)
+        levels = []
+        for seed in range(20):
+            track, labels = scene = np.zeros((2, batches.SCENE), np.float32)
+            source._say(scene, "keyword", (1, 1), seeded(seed))
+            levels.append(track[np.flatnonzero(labels)[-1] :][800:1600].std())
+        return np.nanpercentile(levels, 80)
+
+    assert pauses(0) < 0.05 and pauses(1) > 0.2
+
+
+def test_some_training_scenes_clip(source, monkeypatch):
+    monkeypatch.setattr(batches, "BACKGROUNDS", {"quiet": 1})
+    tone = np.tile(np.sin(np.arange(4000, dtype=np.float32)), (400, 1))
+    for training, expected in ((True, batches.CLIPPED_CHANCE), (False, 0)):
+        waves = replace(source, training=training)._mix(tone, [], STAGES["normal"], seeded(0))
+        assert (waves.amax(2) > 0.45).float().mean() == pytest.approx(expected, rel=0.5) and waves.max() <= 1
 
 
 def test_many_keywords_share_scenes(source):
@@ -261,6 +292,7 @@ def test_the_report_gives_the_evidence_and_warns_of_a_deaf_threshold(sides, monk
     text = report(state, *sides, scene_hours=2, false_alarms=1)
     assert "misses: 20%" in text and "60 minutes of held-out speech, which cannot rule out 4 an hour" in text
     assert "as --noise" in text and "warning: 'go' will hardly ever fire" in text
+    assert "thresholds: 1.000 for 'go'" in text and "synthetic" not in text
 
 
 # The script

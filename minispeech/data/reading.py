@@ -59,14 +59,14 @@ class Listener:
     def __init__(self, tokenizer: Tokenizer) -> None:
         state = pretrained.load("shipped", "kws")
         self._model = checkpoint.build_model(DFSMN, state, "shipped").requires_grad_(False)
-        self._symbols = state["config"]["symbols"]
+        self.symbols = state["config"]["symbols"]
         self._tokenizer = tokenizer if tokenizer.language else Tokenizer(language="en-us")
         self.is_english = str(self._tokenizer.language).startswith("en")
 
     def spell(self, text: str) -> list[int]:
         """The classes (N,) that sound most like a text."""
-        sounds = (nearest_phonemes(symbol, self._symbols) or [] for symbol in self._tokenizer.split(text))
-        return [self._symbols.index(phoneme) for sound in sounds for phoneme in sound]
+        sounds = (nearest_phonemes(symbol, self.symbols) or [] for symbol in self._tokenizer.split(text))
+        return [self.symbols.index(phoneme) for sound in sounds for phoneme in sound]
 
     def hear(self, u: Utterance) -> tuple[np.ndarray, np.ndarray]:
         """The log odds (C, T) that each phoneme begins at each frame, and the frames' levels (T,), with margins."""
@@ -75,12 +75,23 @@ class Listener:
         mels = (mels - mels.max()).clamp(min=-RANGE_NEPERS) - 1  # at a level that the base knows well
         frames = stack_mels(mels[None])  # (T, 1, features)
         (logits,) = self._model(frames[None])
-        blank, phonemes = logits.softmax(1).T.tensor_split([1])  # (1, T) and (C - 1, T)
+        blank, phonemes = logits[:, : len(self.symbols)].softmax(1).T.tensor_split([1])  # (1, T) and (C - 1, T)
 
         # No phoneme begins where there is a blank, or the last frame's phoneme again.
         none = blank + (phonemes * phonemes.roll(1, 1)).sum(0)
         odds = torch.cat([none, phonemes]) / none
         return odds.log().numpy(), frames.mean((1, 2)).numpy()
+
+    def hear_with_text(self, u: Utterance, text: str) -> tuple[np.ndarray, list[int]]:
+        """The log odds of a clip, and as many of a text's classes as it has frames. No text is one blank."""
+        odds, _ = self.hear(u)
+        return odds, self.spell(text)[: odds.shape[1]] or [0]
+
+    def alignment(self, u: Utterance) -> np.ndarray:
+        """(N, 2): each phoneme of a clip's text, and the sample at which it is heard."""
+        odds, phonemes = self.hear_with_text(u, u.text)
+        path, _ = align(odds, phonemes, anywhere=False)
+        return np.stack([phonemes, (path - MARGIN_FRAMES) * FEATURES.rate // FRAMES_PER_SECOND], 1)
 
 
 def align(odds: np.ndarray, phonemes: list[int], anywhere: bool) -> tuple[np.ndarray, float]:
@@ -235,8 +246,7 @@ class TranscriptCheck:
             raise InputError(f"{problem}. If they are right, add --no-check-text")
 
     def misfit(self, u: Utterance) -> float:
-        odds, _ = self._listener.hear(u)
-        phonemes = self._listener.spell(u.text)[: odds.shape[1]] or [0]  # no text is one blank
+        odds, phonemes = self._listener.hear_with_text(u, u.text)
         _, cost = align(odds, phonemes, anywhere=False)
         _, cost_backwards = align(odds, phonemes[::-1], anywhere=False)
         return cost / (cost_backwards + DOUBT)

@@ -35,11 +35,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "small": dict(width=152, memory_width=80, left=6, right=1, n_units=5, select_after=0, residual=True),
+    "small": dict(width=288, memory_width=128, left=6, right=1, n_units=7, select_after=0, residual=True),
     # ModelScope's V2:
     "paper": dict(width=144, memory_width=68, left=16, right=1, n_units=5, select_after=4, residual=False),
 }
 FILLER = 0
+UNLABELLED = -100  # a frame that `frame_loss` leaves out
 MIN_STD = 0.1  # so that a feature which never varies is not blown up
 MAX_GAP = 12  # frames between two states of a keyword: 0.48 s at the scripts' 25 frames a second
 FALSE_ALARM_WEIGHT = 5  # in misses: keywords are far rarer in use than in training
@@ -169,8 +170,8 @@ class DFSMN(nn.Module):
 
 
 def frame_loss(logits: Tensor, labels: Tensor) -> Tensor:
-    """Cross-entropy of logits (B, T, classes) against labels (B, T). Frames labelled -100 do not count."""
-    return F.cross_entropy(_at_least_float32(logits).flatten(0, 1), labels.flatten())
+    """Cross-entropy of logits (B, T, classes) against labels (B, T)."""
+    return F.cross_entropy(_at_least_float32(logits).flatten(0, 1), labels.flatten(), ignore_index=UNLABELLED)
 
 
 def _at_least_float32(x: Tensor) -> Tensor:

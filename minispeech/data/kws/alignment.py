@@ -3,14 +3,13 @@
 `align` makes a state the same sound in every positive. Loudness alone may take a click or an echo for part of the
 word, and equal parts of a hurried word and a drawn-out one hold different sounds.
 
-`find_pieces` gives a keyword in voices that never said it. Ten positives hold ten voices at most, whereas hours of
-other speech hold each sound of the word many times over. A spliced keyword joins one good match for each quarter of
-the word, as a unit-selection synthesiser would (Hunt and Black 1996).
+`transcribe` gives the phonemes of a keyword whose text is no guide. One recording is often misheard, but the errors of
+several cancel once they are aligned.
 
 Axes: N clips, T their frames, R the frames of a template, W the width of the layer.
 """
 
-from collections.abc import Iterable
+import itertools
 from typing import Any
 
 import numpy as np
@@ -19,12 +18,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from ... import pretrained
 from ...checkpoint import build_model
 from ...models.dfsmn import DFSMN
+from ...text.phonemes import VOWELS
 from ..clips import Clips
 from ..corpus import Utterance
 from .frontend import FEATURES, RATE, frame_span, input_frames
-from .recordings import HOUR, MARGIN, MIN_WORD_S, Sounds
+from .recordings import MARGIN, MIN_WORD_S, Sounds
 
 HOP, SPAN = frame_span(FEATURES)
 CENTRE = SPAN // 2  # the sample in the middle of the first frame
@@ -37,12 +38,11 @@ CONTEXT = 2  # frames of the pause on each side of a template, which hold its ed
 STEP_COSTS = (0.1, 0.0, 0.1, 0.3)  # for a clip to move on by 0 to 3 frames while the template moves by one
 EVEN_SHARE = 0.25  # the marks move this far back towards even spacing, so that no state is left without a frame
 
-PIECES = 4
-MATCHES = 60  # for each piece
-RUNNING_SPEECH = 0.8  # a sound lasts about this much as long in a sentence as in a word that is said alone
-EXCERPT = 4 * RATE  # other speech is searched in excerpts, each of which gives one match at most
-SEARCHED = 3 * HOUR  # of each corpus, at most
-FADE = RATE // 200  # at each end of a piece
+TRANSCRIPTS = 8
+VOTERS = 5  # recordings behind each, drawn with replacement
+PLACES_PER_FRAME = 3  # at which they vote,
+LEAST_PLACES = 2  # and how many in a row a phoneme needs. The rest are the glides between two.
+VOTE_FLOOR = 1e-3  # so that no one recording rules a phoneme out
 
 
 def hidden_layers(base: dict[str, Any]) -> nn.Module:
@@ -52,27 +52,28 @@ def hidden_layers(base: dict[str, Any]) -> nn.Module:
     return network
 
 
-def _hear(clips: Iterable[np.ndarray], network: nn.Module) -> list[Tensor]:
-    """For each clip (samples, 1), the last hidden layer (T, W): unit vectors, less what all frames have in common."""
+def _hear(clips: Clips, network: nn.Module) -> list[Tensor]:
+    """The network's output (T, W) for each clip."""
     generator = torch.Generator().manual_seed(0)
-    layers = []
+    outputs = []
     for clip in clips:
         wave = torch.tensor(clip.T) + HISS * torch.randn(len(clip), generator=generator)
-        layers.extend(network(input_frames(GAIN * wave[None], FEATURES)))
-    mean = torch.cat(layers).mean(0)
-    return [F.normalize(layer - mean) for layer in layers]
+        outputs.extend(network(input_frames(GAIN * wave[None], FEATURES)).detach())
+    return outputs
 
 
 def align(train: Sounds, held: Sounds, network: nn.Module) -> dict[Utterance, np.ndarray]:
     """For each positive, the samples (MARKS,) at which it reaches the same points of its keyword as all the others."""
     marks: dict[Utterance, np.ndarray] = {}
-    for own, held_out in zip(train.positives, held.positives, strict=True):
-        marks |= _align_keyword(own + held_out, network)
+    for keyword in range(len(train.positives)):
+        marks |= _align_keyword(train.words(keyword) + held.words(keyword), network)
     return marks
 
 
 def _align_keyword(positives: Clips, network: nn.Module) -> dict[Utterance, np.ndarray]:
     layers = _hear(positives, network)
+    mean = torch.cat(layers).mean(0)
+    layers = [F.normalize(layer - mean) for layer in layers]  # less what all frames have in common
     padded = pad_sequence(layers, batch_first=True).mT  # (N, W, T)
     is_padding = ~padded.any(1, keepdim=True)
     even = np.linspace(MARGIN, positives.lengths - MARGIN, MARKS, axis=1)  # (N, MARKS)
@@ -112,34 +113,24 @@ def dynamic_time_warping(distances: Tensor) -> Tensor:
     return torch.cat(path, 1)
 
 
-def find_pieces(sounds: Sounds, network: nn.Module) -> list[np.ndarray]:
-    """For each keyword of aligned `sounds`, its best matches in their other speech: (PIECES, MATCHES, samples)."""
-    excerpts = []
-    for clips in sounds.speech:
-        every = [clip[start : start + EXCERPT] for clip in clips for start in range(0, len(clip) - RATE // 2, EXCERPT)]
-        excerpts += every[:: 1 + clips.lengths.sum() // SEARCHED]
-    layers = _hear(excerpts, network)
+def transcribe(positives: Clips) -> list[list[str]]:
+    """A few guesses at a keyword's phonemes, each by a vote of some of its recordings. Every vowel is stressed."""
+    base = pretrained.load("shipped", "kws")
+    marks = np.array([*_align_keyword(positives, hidden_layers(base)).values()])  # (N, MARKS)
+    mark_frames = (marks - CENTRE) / HOP
+    places = np.linspace(0, MARKS - 1, int(PLACES_PER_FRAME * np.median(np.ptp(mark_frames, axis=1))))  # in marks
 
-    found = []
-    for positives in sounds.positives:
-        templates = _templates(positives, sounds.marks, network)  # (PIECES, W, R)
-        scores, frames = zip(*(F.conv1d(layer.T, templates).max(1) for layer in layers), strict=True)
-        best = torch.stack(scores, 1).argsort(descending=True)[:, :MATCHES]  # (PIECES, MATCHES): excerpts
+    # Of the base's classes, those that name a frame's own phoneme, without the pause.
+    rows = enumerate(base["rows"]["decision.bias"])
+    phonemes = {row: name.removeprefix("here ") for row, name in rows if name.startswith("here ") and "<" not in name}
+    votes = []
+    for logits, frames in zip(_hear(positives, build_model(DFSMN, base, "shipped")), mark_frames, strict=True):
+        at_places = logits[np.interp(places, range(MARKS), frames).round().astype(int)]  # (places, classes)
+        votes.append(torch.log(at_places[:, [*phonemes]].softmax(1) + VOTE_FLOOR))
 
-        samples = np.arange(templates.shape[2] * HOP)
-        starts = torch.stack(frames, 1).numpy() * HOP + CENTRE - HOP // 2  # a frame stands for the hop at its centre
-        waves = [[excerpts[i][own[i] + samples, 0] for i in chosen] for chosen, own in zip(best, starts, strict=True)]
-        fade = np.minimum(samples, samples[::-1]).clip(max=FADE) / FADE
-        found.append(np.multiply(waves, fade, dtype=np.float32))
-    return found
-
-
-def _templates(positives: Clips, marks: dict[Utterance, np.ndarray], network: nn.Module) -> Tensor:
-    """(PIECES, W, R): the positives' mean hidden layer in each piece of the word, at the pace of running speech."""
-    mark_frames = (np.array([marks[utterance] for utterance in positives.utterances]) - CENTRE) / HOP  # (N, MARKS)
-    word_frames = RUNNING_SPEECH * np.median(np.ptp(mark_frames, axis=1))
-    n_frames = PIECES * max(round(word_frames / PIECES), 2)
-    places = (np.arange(n_frames) + 0.5) * (MARKS - 1) / n_frames  # counted in marks
-    frames = np.rint([np.interp(places, range(MARKS), own) for own in mark_frames]).astype(int)  # (N, PIECES·R)
-    heard = [layer[own] for layer, own in zip(_hear(positives, network), frames, strict=True)]
-    return F.normalize(torch.stack(heard).mean(0)).unflatten(0, (PIECES, -1)).mT
+    sounds = [f"ˈ{sound}" if sound[0] in VOWELS else sound for sound in phonemes.values()]
+    words = []
+    for voters in np.random.default_rng(0).integers(len(votes), size=(TRANSCRIPTS, VOTERS)):
+        winners = torch.stack(votes)[voters].sum(0).argmax(1).tolist()
+        words.append([sounds[winner] for winner, run in itertools.groupby(winners) if len([*run]) >= LEAST_PLACES])
+    return words

@@ -9,7 +9,7 @@ import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -18,8 +18,8 @@ from numpy.random import Generator
 from torch import Tensor
 
 from ...errors import InputError
-from ...features import MelSettings, log_mel, on_device
-from ...models.dfsmn import FILLER, state_classes
+from ...features import log_mel, on_device
+from ...models.dfsmn import FILLER, UNLABELLED, state_classes
 from ..augment import (
     at_speed,
     microphone_responses,
@@ -30,6 +30,8 @@ from ..augment import (
     warp_and_muffle,
 )
 from ..clips import Clips, voice
+from ..corpus import Utterance
+from ..noise import synthetic_noise
 from .frontend import FEATURES, RATE, frame_span, stack_mels
 from .recordings import HOUR, MARGIN, Sounds, at_unit_level
 
@@ -53,6 +55,8 @@ STAGES: dict[str, Stage] = {
         "rt60_s": (0.2, 1), "distance_m": (1, 6), "speed": (0.8, 1.25),
     },
 }  # fmt: skip
+# Thresholds come from validation. In louder noise its highest scores are chance, and not words that sound alike.
+STAGES["valid"] = STAGES["normal"] | {"snr_db": (3, 30)}
 EASY_UNTIL, NORMAL_UNTIL = 0.1, 0.7  # of the run
 LIMITS: Stage = {  # beyond them, samples overflow or a room's response fills the memory
     "snr_db": (-200, 1000), "sir_db": (-200, 1000), "ser_db": (-200, 1000), "level_db": (-200, 60),
@@ -113,7 +117,10 @@ def place(sound: np.ndarray, track: np.ndarray, rng: Generator) -> list[np.ndarr
 # What the device hears
 
 BACKGROUNDS = {"noise": 0.74, "talker": 0.08, "playback": 0.08, "quiet": 0.1}
-RECORDED_NOISE_CHANCE = 0.9  # otherwise the noise is hiss
+RECORDED_NOISE_CHANCE = 0.85  # otherwise the noise is made up
+MADE_UP_NOISES = 100  # each is kept, since making them would take a quarter of the time
+CLIPPED_CHANCE = 0.04  # in training: the talker is so loud that the microphone clips
+CLIPPED_DB = (-6, 14)
 AS_RECORDED = (1, 1)  # a range of speeds
 NO_ROOM_CHANCE = 0.05  # in training
 NO_ROOM_CHANCE_FOR_ONE_MIC = 0.35  # such as a phone or a headset
@@ -123,9 +130,14 @@ LOUDSPEAKER_M = (0, -0.1)  # the device's own is just below them
 TEMPOS = (0.85, 0.92, 1, 1.08, 1.17)
 
 
+@cache
+def made_up_noise(seed: int, samples: int) -> np.ndarray:
+    return at_unit_level(synthetic_noise(samples, RATE, np.random.default_rng(seed)))
+
+
 @dataclass(kw_only=True)
 class Scenes:
-    """What the two batch sources share. Validation has the normal stage, and no `augment`, tempo or microphones."""
+    """What the two batch sources share. Validation has a stage of its own, and no `augment`, tempo or microphones."""
 
     sounds: Sounds
     n_batches: int
@@ -145,9 +157,8 @@ class Scenes:
         return self.n_batches
 
     def stage(self, progress: float) -> Stage:
-        if not self.training or EASY_UNTIL <= progress < NORMAL_UNTIL:
-            return self.stages["normal"]
-        return self.stages["easy" if progress < EASY_UNTIL else "hard"]
+        name = "easy" if progress < EASY_UNTIL else "normal" if progress < NORMAL_UNTIL else "hard"
+        return self.stages[name if self.training else "valid"]
 
     def batch(self, index: int, epoch: int, progress: float, rng: Generator) -> Any:
         raise NotImplementedError
@@ -157,8 +168,8 @@ class Scenes:
         batches = [self.batch(0, 0, 0.5, np.random.default_rng(seed)) for seed in range(4)]
         return torch.cat([batch.features.flatten(0, 2) for batch in batches])
 
-    def record(self, talkers: np.ndarray, stage: Stage, rng: Generator) -> tuple[Tensor, MelSettings]:
-        """The talkers' tracks (B, samples) -> features (B, T, C, F), and the settings that made them."""
+    def record(self, talkers: np.ndarray, stage: Stage, rng: Generator) -> tuple[Tensor, np.ndarray]:
+        """The talkers' tracks (B, samples) -> features (B, T, C, F), and the sample in the middle of each frame."""
         n_mics = 1 if rng.random() < self.single_rate else self.n_mics
         settings = FEATURES
         if self.training:  # another hop changes the tempo but not the pitch
@@ -176,7 +187,9 @@ class Scenes:
             mels = warp_and_muffle(mels.flatten(1, 2), self.augment, rng).view_as(mels)
             mels += microphone_responses(self.batch_size, n_mics, FEATURES.n_mels, rng, self.device)[:, :, None]
             mels.clamp_(min=math.log(FEATURES.floor))
-        return stack_mels(mels), settings
+        features = stack_mels(mels)
+        hop, span = frame_span(settings)
+        return features, span // 2 + hop * np.arange(features.shape[1])
 
     def _room(self, stage: Stage, n_mics: int, rng: Generator) -> list[np.ndarray]:
         """Responses (C, taps) from the talker, the noise and the device's loudspeaker; or none, for no room."""
@@ -195,17 +208,18 @@ class Scenes:
         n_scenes, samples = talkers.shape
         backgrounds = np.zeros(talkers.shape, np.float32)
         kinds = [self._add_background(background, stage, rng) for background in backgrounds]
-        gains = random_gain(stage["level_db"], rng, (n_scenes, 1))
+        is_clipped = rng.random((n_scenes, 1)) < self.training * CLIPPED_CHANCE
+        gains = np.where(is_clipped, random_gain(CLIPPED_DB, rng), random_gain(stage["level_db"], rng, (n_scenes, 1)))
         talker, background, gain = (on_device(array, self.device)[:, None] for array in (talkers, backgrounds, gains))
         if not room:
-            return background.add_(talker).mul_(gain)
+            return background.add_(talker).mul_(gain).clamp_(-1, 1)
 
         # The convolution is circular: the reverberation of a scene's end stands for sound before its start.
         from_talker, from_noise, from_loudspeaker = room_spectra(room, samples, self.device)  # each (C, bins)
         heard = torch.fft.rfft(talker) * from_talker  # (scenes, C, bins)
         for scene, behind, kind in zip(heard, torch.fft.rfft(background), kinds, strict=True):
             scene.addcmul_(behind, from_loudspeaker if kind == "playback" else from_noise)
-        return torch.fft.irfft(heard).mul_(gain)
+        return torch.fft.irfft(heard).mul_(gain).clamp_(-1, 1)
 
     def _add_background(self, track: np.ndarray, stage: Stage, rng: Generator) -> str:
         """Write one of BACKGROUNDS, and say which."""
@@ -223,7 +237,7 @@ class Scenes:
             speeds = stage["speed"] if rng.random() < 0.5 else AS_RECORDED
             fill(track, self.sounds.noise, speeds, rng, gain)
         else:
-            track += gain * (rng.random(len(track), np.float32) - 0.5)
+            track += gain * made_up_noise(rng.integers(MADE_UP_NOISES), len(track))
         return kind
 
 
@@ -231,15 +245,20 @@ class Scenes:
 
 SCENE = 49152  # samples: about 3 s, and a quick FFT size
 SCENE_HOURS = SCENE / HOUR
+# A scene counts as a negative unless some frame has a keyword's last state. So that state outlasts the longest hop,
+# and no word lies after the last frame.
+LAST_STATE_SAMPLES = 1000
+UNFRAMED = 1600
 
 # What the talker says, and how often. Near misses and spliced speech would make false alarms look commoner than they
 # are, so validation has none.
-IN_TRAINING = {"keyword": 45, "near miss": 15, "spliced speech": 12, "speech": 25, "nothing": 3}
-WITH_FEW_POSITIVES = {"keyword": 40, "near miss": 15, "spliced speech": 7, "speech": 20, "phrase": 15, "nothing": 3}
+IN_TRAINING = {"keyword": 40, "near miss": 15, "spliced speech": 7, "speech": 20, "phrase": 15, "nothing": 3}
 WITH_NO_OTHER_SPEECH = {"keyword": 60, "near miss": 40}
 IN_VALIDATION = {"keyword": 15, "speech": 82, "nothing": 3}
 HARD_NEGATIVE_CHANCE = 0.1  # before any of those
-SPLICED_KEYWORD_CHANCE = 0.3  # for each keyword or near miss, if positives are few
+RECORDED_CHANCES = {True: 0.35, False: 0.85}  # that a keyword is not synthetic; by whether positives are few
+SPOKEN_MISS_CHANCE = 0.5  # for a near miss; the others are cut from a keyword
+RUN_ON_CHANCE = 0.25  # on each side of a word: it loses its pause
 SPEECH_BESIDE_CHANCE = 0.6  # on each side of a word
 SPEECH_BESIDE_DB = (-6, 3)
 SPLICE_SAMPLES = (3200, 7600)  # a syllable or two
@@ -269,21 +288,18 @@ class KeywordBatches(Scenes):
         stage = self.stage(progress)
         scenes = np.zeros((self.batch_size, 2, SCENE), np.float32)  # silence, and FILLER
         for scene in scenes:
-            self._talk(scene, stage["speed"], rng)
-        features, settings = self.record(scenes[:, 0], stage, rng)
-
-        hop, span = frame_span(settings)
-        centres = span // 2 + hop * np.arange(features.shape[1])  # a frame takes the class of its middle sample
+            self._talk(scene[:, :-UNFRAMED], stage["speed"], rng)
+        features, centres = self.record(scenes[:, 0], stage, rng)
         return KeywordBatch(features, torch.tensor(scenes[:, 1, centres]).long())
 
     def _talk(self, scene: np.ndarray, speeds: Range, rng: Generator) -> None:
         """Choose what the talker says, and write it."""
         sounds = self.sounds
-        weights = WITH_FEW_POSITIVES if sounds.pieces else IN_TRAINING if sounds.speech else WITH_NO_OTHER_SPEECH
+        weights = IN_TRAINING if sounds.speech else WITH_NO_OTHER_SPEECH
         kind = choose(weights if self.training else IN_VALIDATION, rng)
         track, _ = scene
         if sounds.hard_negatives and rng.random() < HARD_NEGATIVE_CHANCE:
-            place(excerpt(sounds.hard_negatives, SCENE, speeds, rng), track, rng)
+            place(excerpt(sounds.hard_negatives, len(track), speeds, rng), track, rng)
         elif kind in ("keyword", "near miss"):
             self._say(scene, kind, speeds, rng)
         elif kind == "speech":
@@ -301,10 +317,18 @@ class KeywordBatches(Scenes):
         """Put a keyword or a near miss in the scene if it fits, and perhaps more on each side of it."""
         word = self._word(speeds, rng)
         is_augmented = self.training and rng.random() < self.augment
-        if kind == "near miss":
+        if kind == "keyword":
+            if is_augmented:
+                weaken_onset(word, rng)
+            runs_in, runs_on = rng.random(2) < self.training * RUN_ON_CHANCE
+            start, *_, end = percents(word[1])
+            word = word[:, start * runs_in : end if runs_on else None]
+        elif self.sounds.near_misses and rng.random() < SPOKEN_MISS_CHANCE:
+            # Much of it does sound like some state. So only the detection loss judges it, as a whole.
+            wave = excerpt(self.sounds.near_misses, SCENE, speeds, rng)
+            word = np.stack([wave, np.full_like(wave, UNLABELLED)])
+        else:
             word = self._near_miss(word, is_augmented, speeds, rng)
-        elif is_augmented:
-            weaken_onset(word, rng)
 
         alone_chance = 2 / len(self.sounds.positives)  # the more keywords there are to learn, the more share a scene
         for side in place(word, scene, rng):
@@ -317,20 +341,20 @@ class KeywordBatches(Scenes):
         """A random keyword at a random speed, fast enough to fit in a scene."""
         keyword = rng.choice(len(self.sounds.positives))
         dry, marks = self._positive(keyword, rng)
-        wave = at_speed(dry, max(rng.uniform(*speeds), len(dry) / SCENE))
+        wave = at_speed(dry, max(rng.uniform(*speeds), len(dry) / (SCENE - UNFRAMED)))
 
         edges = np.interp(range(self.n_states + 1), np.linspace(0, self.n_states, len(marks)), marks)
         edges = (edges * len(wave) / len(dry)).astype(int)
+        edges[-1] = min(max(edges[-1], edges[-2] + LAST_STATE_SAMPLES), len(wave))
         classes = [FILLER, *state_classes(keyword, self.n_states), FILLER]
         labels = np.repeat(classes, np.diff([0, *edges, len(wave)]))
         return np.stack([wave, labels], dtype=np.float32)
 
     def _positive(self, keyword: int, rng: Generator) -> tuple[np.ndarray, np.ndarray]:
-        """A wave of the keyword from any source, with MARGIN on both sides, and its marks as in `Sounds.marks_of`."""
-        if self.sounds.pieces and rng.random() < SPLICED_KEYWORD_CHANCE:
-            spliced = np.concatenate([rng.choice(matches) for matches in self.sounds.pieces[keyword]])
-            return np.pad(at_unit_level(spliced), MARGIN), np.array([MARGIN, MARGIN + len(spliced)])
+        """A wave of the keyword, recorded or not, with MARGIN on both sides, and its marks as in `Sounds.marks_of`."""
         clips = self.sounds.positives[keyword]
+        if not clips or (self.training and rng.random() > RECORDED_CHANCES[self.sounds.has_few_positives]):
+            clips = self.sounds.spoken.get(keyword, clips)
         index = rng.choice(len(clips))
         marks = self.sounds.marks_of(clips, index)
         start = marks[0] - MARGIN
@@ -341,7 +365,7 @@ class KeywordBatches(Scenes):
         speech = self.sounds.speech
         weights = {
             "start": 1, "end": 1, "reversed": 1, "swapped": 1, "start twice": is_augmented, "end twice": is_augmented,
-            "patched": 2 if speech else 0, "middle": 4 if self.sounds.pieces else 0,
+            "patched": 2 if speech else 0, "middle": 4 if speech else 0,
         }  # fmt: skip
         kind = choose(weights, rng)
         wave, labels = word
@@ -394,12 +418,15 @@ def weaken_onset(word: np.ndarray, rng: Generator) -> None:
 
 LONG_SCENE = 2**18  # samples: 16 s, which holds a long sentence
 SPEAKER_EXPONENT = 0.7  # a speaker's chance grows with their seconds to this power, so that brief ones count for more
+PHONEME_REACH = 2200  # samples: a frame that is further from every phoneme is in a pause
+NEIGHBOUR_REACH = 5000  # and two phonemes that are further apart have one between them
 
 
 class SentenceBatch(NamedTuple):
     features: Tensor  # (B, T, C, F)
     targets: Tensor  # the classes of all the scenes' symbols, end to end
     target_lengths: Tensor  # (B,)
+    labels: Tensor  # (B, T, 3): as `triphones` gives them
 
 
 @dataclass(kw_only=True)
@@ -407,17 +434,20 @@ class SentenceBatches(Scenes):
     """Scenes of 16 s, each filled with whole sentences of the one corpus in `sounds.speech`."""
 
     targets: Mapping[str, list[int]]  # for each transcript, the classes of its symbols
+    alignments: Mapping[Utterance, np.ndarray]  # (N, 2): each phoneme's class and sample; there may be none
     single_rate: float = 0.75  # a second microphone costs time, and teaches nothing of speech
     scenes_per_room: int = 2
-    wider_tempos: Sequence[float] = (0.8, 1, 1.17, 1.28, 1.4)
+    wider_tempos: Sequence[float] = (0.68, 0.78, 0.85, 1.2, 1.35)
 
     def batch(self, index: int, epoch: int, progress: float, rng: Generator) -> SentenceBatch:
         """New scenes, as hard as `progress` calls for."""
         stage = self.stage(progress)
         tracks = np.zeros((self.batch_size, LONG_SCENE), np.float32)
-        said = [self._read_aloud(track, stage["speed"], rng) for track in tracks]
-        features, _ = self.record(tracks, stage, rng)
-        return SentenceBatch(features, torch.tensor(sum(said, [])).long(), torch.tensor([*map(len, said)]))
+        said, alignments = zip(*(self._read_aloud(track, stage["speed"], rng) for track in tracks), strict=True)
+        features, centres = self.record(tracks, stage, rng)
+        labels = np.stack([triphones(alignment, centres) for alignment in alignments])
+        targets = torch.tensor(sum(said, [])).long()
+        return SentenceBatch(features, targets, torch.tensor([*map(len, said)]), torch.tensor(labels).long())
 
     @cached_property
     def _weights(self) -> np.ndarray:
@@ -427,18 +457,32 @@ class SentenceBatches(Scenes):
             weights[indices] = speech.lengths[indices].sum() ** SPEAKER_EXPONENT / len(indices)
         return weights
 
-    def _read_aloud(self, track: np.ndarray, speeds: Range, rng: Generator) -> list[int]:
-        """Write sentences on the track while any fits, and give their targets."""
+    def _read_aloud(self, track: np.ndarray, speeds: Range, rng: Generator) -> tuple[list[int], np.ndarray]:
+        """Write sentences on the track while any fits. Gives their targets, and their alignment with the track."""
         (speech,) = self.sounds.speech
         said: list[int] = []
+        alignment = [(0, -LONG_SCENE)]  # a blank, long before
+        start = 0
         while True:
-            track = track[rng.integers(RATE // 2) :]  # a pause
+            start += int(rng.integers(RATE // 2))  # a pause
             speed = rng.uniform(*speeds)
-            weights = self._weights * (speech.lengths <= len(track) * speed)
+            weights = self._weights * (speech.lengths <= (LONG_SCENE - start) * speed)
             if not weights.any():
-                return said
+                return said, np.array(alignment)
             chosen = rng.choice(len(speech), p=weights / weights.sum())
+            utterance = speech.utterances[chosen]
             wave = at_speed(speech[chosen].ravel(), speed)
-            track[: len(wave)] = wave
-            track = track[len(wave) :]
-            said += self.targets[speech.utterances[chosen].text]
+            track[start : start + len(wave)] = wave
+            said += self.targets[utterance.text]
+            scale = len(wave) / speech.lengths[chosen]
+            alignment += [(phoneme, start + scale * sample) for phoneme, sample in self.alignments.get(utterance, ())]
+            start += len(wave)
+
+
+def triphones(alignment: np.ndarray, centres: np.ndarray) -> np.ndarray:
+    """(T, 3): the phoneme that is nearest each frame's centre, the one before it and the one after; 0 for a pause."""
+    phonemes, samples = alignment.T
+    is_joined = np.diff(samples) < NEIGHBOUR_REACH
+    table = np.stack([phonemes, np.append(0, phonemes[:-1] * is_joined), np.append(phonemes[1:] * is_joined, 0)], 1)
+    distances = abs(centres[:, None] - samples)  # (T, N)
+    return table[distances.argmin(1)] * (distances.min(1, keepdims=True) < PHONEME_REACH)

@@ -33,6 +33,8 @@ HELD_OUT = {"positives": 0.1, "speech": 0.25, "noise": 0.15}  # a threshold need
 MAX_HELD_OUT = 3 * HOUR  # but no more than this of one corpus
 SPEAKERS_TO_HOLD_OUT_BY = 8  # with fewer, recordings are held out instead
 BUNDLED_NEGATIVES = WEIGHTS / "kws-negatives.pt"
+EXAMPLES = 10  # of a keyword in synthetic voices, for the user to hear
+NO_CLIPS = Clips([], [])
 NOT_THE_WORD = {"not", "non", "neg", "negative", "negatives", "other", "others", "noise", "background", "unknown"}
 
 # For cutting a recording into its repeats. Lengths are in frames of 10 ms.
@@ -53,9 +55,10 @@ class Sounds:
     speech: list[Clips] = field(default_factory=list)  # for each corpus: negatives
     noise: list[Clips] = field(default_factory=list)
     hard_negatives: list[Clips] = field(default_factory=list)  # the user's own false alarms
-    # These two come from alignment.py, if there is a base.
-    marks: dict[Utterance, np.ndarray] = field(default_factory=dict)
-    pieces: list[np.ndarray] = field(default_factory=list)
+    # These two are synthetic, from spoken_keywords.py. With them, a keyword's positives may be empty.
+    spoken: dict[int, Clips] = field(default_factory=dict)  # by the keyword's number; cut as positives are
+    near_misses: list[Clips] = field(default_factory=list)
+    marks: dict[Utterance, np.ndarray] = field(default_factory=dict)  # from alignment.py, if there is a base
 
     @property
     def speech_hours(self) -> float:
@@ -65,10 +68,14 @@ class Sounds:
     def has_few_positives(self) -> bool:
         return min(map(len, self.positives)) < FEW_POSITIVES
 
+    def words(self, keyword: int) -> Clips:
+        """All the clips of a keyword: its recordings, and then any synthetic ones."""
+        return self.positives[keyword] + self.spoken.get(keyword, NO_CLIPS)
+
     def own(self) -> list[Clips]:
         """The user's recordings. A run knows its data by these alone, since a release may bundle other negatives."""
         groups = self.positives + self.speech + self.noise + self.hard_negatives
-        return [clips for clips in groups if clips.first.path != BUNDLED_NEGATIVES]
+        return [clips for clips in groups if clips and clips.first.path != BUNDLED_NEGATIVES]
 
     def utterances(self) -> list[Utterance]:
         return [utterance for clips in self.own() for utterance in clips.utterances]
@@ -79,7 +86,7 @@ class Sounds:
 
 
 def load_sounds(
-    data: Corpus, valid: Corpus | None, keywords: Sequence[str], *,
+    data: Corpus | None, valid: Corpus | None, keywords: Sequence[str], *,
     negatives: Sequence[Path] = (), noise: Sequence[Path] = (), hard_negatives: Sequence[Path] = (),
     cache: Path | None = None,
 ) -> tuple[Sounds, Sounds]:  # fmt: skip
@@ -91,17 +98,24 @@ def load_sounds(
     if len(set(map(plain, keywords)) - {""}) < len(keywords):
         raise InputError(f"--keywords {keywords}: each needs a name of its own")
     train, held = Sounds(), Sounds()
-    own = _load_labelled(data, keywords, cache)
+    own = _load_labelled(data, keywords, cache) if data else {}
     given = _load_labelled(valid, keywords, cache) if valid else {}
     for keyword in keywords:
-        if keyword not in own or (len(own[keyword]) < 2 and keyword not in given):
+        if not data:
+            train.positives.append(NO_CLIPS)
+            held.positives.append(given.get(keyword, NO_CLIPS))
+        elif keyword not in own or (len(own[keyword]) < 2 and keyword not in given):
             names = sorted({u.label or u.text for u in data.utterances})[:20]
             raise InputError(f"{data.title}: put at least 2 recordings in a folder named {keyword!r}. Found: {names}")
-        divide(own[keyword], train.positives, held.positives, HELD_OUT["positives"], given.get(keyword))
+        else:
+            divide(own[keyword], train.positives, held.positives, HELD_OUT["positives"], given.get(keyword))
     if "" in own:
         divide(own[""], train.speech, held.speech, HELD_OUT["speech"], given.get(""))
+    elif "" in given:
+        held.speech.append(given[""])
 
-    used = data.utterances + (valid.utterances if valid else [])  # audio that is given twice could be on both sides
+    # Audio that is given twice could be on both sides.
+    used = [u for corpus in (data, valid) if corpus for u in corpus.utterances]
     for corpus in map(read_corpus, negatives):
         others = [u for u, keyword in keywords_in(corpus, keywords).items() if not keyword]
         if not others:
@@ -130,9 +144,9 @@ def load_sentences(corpus: Corpus, longest: int, cache: Path | None) -> Clips:
     return clips
 
 
-def add_noise(train: Sounds, held: Sounds, data: Corpus, paths: Sequence[Path], cache: Path | None) -> None:
+def add_noise(train: Sounds, held: Sounds, data: Corpus | None, paths: Sequence[Path], cache: Path | None) -> None:
     """Add the noise at `paths`, and any that comes with `data`."""
-    own = [Corpus(data.root, data.noise, {"background noise"})] if data.noise else []
+    own = [Corpus(data.root, data.noise, {"background noise"})] if data and data.noise else []
     used: list[Utterance] = []  # noise that is given twice could be on both sides
     for corpus in (*map(read_corpus, paths), *own):
         if new := apart_from(used, corpus.utterances):
@@ -140,12 +154,12 @@ def add_noise(train: Sounds, held: Sounds, data: Corpus, paths: Sequence[Path], 
             used += new
 
 
-def add_bundled_negatives(train: Sounds, held: Sounds, cache: Path | None) -> None:
+def add_bundled_negatives(train: Sounds, held: Sounds, keywords: Sequence[str], cache: Path | None) -> None:
     """Add the shipped speech to less than an hour of the user's own, and the shipped noise to none."""
     if train.speech_hours + held.speech_hours < 1:
-        divide(_load_bundled("speech", cache), train.speech, held.speech, HELD_OUT["speech"])
+        divide(_load_bundled("speech", keywords, cache), train.speech, held.speech, HELD_OUT["speech"])
     if not train.noise:
-        divide(_load_bundled("noise", cache), train.noise, held.noise, HELD_OUT["noise"])
+        divide(_load_bundled("noise", keywords, cache), train.noise, held.noise, HELD_OUT["noise"])
 
 
 def divide(clips: Clips, train: list[Clips], held: list[Clips], share: float, valid: Clips | None = None) -> None:
@@ -175,18 +189,24 @@ def measured_rooms(path: Path) -> list[np.ndarray]:
 
 
 def preview(folder: Path, keywords: Sequence[str], train: Sounds, held: Sounds) -> str:
-    """Write the trim preview of the Nth keyword as `kept-N.wav`, `.png` and `.txt`, and give a line about each."""
+    """Write the trim preview of the Nth keyword as `kept-N.wav` and its examples as `spoken-N.wav`, and say so."""
 
     def trim(clips: Clips, index: int) -> tuple[np.ndarray, int, int]:
         start, *_, end = train.marks_of(clips, index)
         return clips[index].ravel(), start, end
 
     lines = []
-    for number, (keyword, own, held_out) in enumerate(zip(keywords, train.positives, held.positives, strict=True), 1):
-        clips = own + held_out
-        path = folder / f"kept-{number}.wav"
-        write_preview(path, clips, partial(trim, clips), count=100)
-        lines.append(f"{keyword!r}: {len(clips)} recordings; check that {path} holds the whole word of each")
+    for index, keyword in enumerate(keywords):
+        recordings = train.positives[index] + held.positives[index]
+        path = folder / f"kept-{index + 1}.wav"
+        if recordings:
+            write_preview(path, recordings, partial(trim, recordings), count=100)
+            lines.append(f"{keyword!r}: {len(recordings)} recordings; check that {path} holds the whole word of each")
+        if spoken := held.spoken.get(index):
+            path = folder / f"spoken-{index + 1}.wav"
+            examples = spoken.select(range(len(spoken))[:EXAMPLES])
+            write_preview(path, examples, partial(trim, examples), EXAMPLES)
+            lines.append(f"{keyword!r}: check that the voices in {path} say it as you do")
     return "\n".join(lines)
 
 
@@ -240,8 +260,8 @@ def _load_labelled(corpus: Corpus, keywords: Sequence[str], cache: Path | None) 
     return {label: clips.select(indices) for label, indices in clips.groups(lambda u: u.label).items()}
 
 
-def _load_bundled(kind: str, cache: Path | None) -> Clips:
-    """The shipped "speech" or "noise".
+def _load_bundled(kind: str, keywords: Sequence[str], cache: Path | None) -> Clips:
+    """The shipped "speech" or "noise", less the excerpts that say a keyword.
 
     A threshold that is safe in conversation takes an hour of conversation to find, which as audio is too large to ship.
     So the file keeps only what the network hears: mel frames, each as five bytes of residual vector quantisation.
@@ -259,7 +279,9 @@ def _load_bundled(kind: str, cache: Path | None) -> Clips:
         return at_unit_level(wave.numpy())
 
     corpus = Corpus(BUNDLED_NEGATIVES, [Utterance(name, BUNDLED_NEGATIVES) for name in codes], {"one file"})
-    return cached(corpus, decode, {"task": f"bundled {kind}"}, RATE, cache)
+    texts = dict(zip(codes, bundle["words"].splitlines(), strict=False)) if kind == "speech" else {}
+    clips = cached(corpus, decode, {"task": f"bundled {kind}"}, RATE, cache)
+    return clips.where(lambda u: not mentions(texts.get(u.name, ""), keywords))
 
 
 # Which recording is of which keyword. `evaluate` goes by the same rules.
@@ -292,10 +314,13 @@ def keywords_in(corpus: Corpus, keywords: Sequence[str]) -> dict[Utterance, str]
                     raise InputError(f"{part.root}: {folder!r} may not hold the word; put that in a folder {keyword!r}")
         by_place |= {(u.path, u.start_s): keyword for u, keyword in found.items()}
 
-    # Only Latin letters make a longer word of it, since some other scripts put no spaces between words.
-    mention = re.compile(f"(?<![a-z])({'|'.join(map(re.escape, by_name))})(?![a-z])")
     found = {u: by_place[u.path, u.start_s] for u in corpus.utterances}
-    return {u: word for u, word in found.items() if word or not mention.search(plain(u.text))}
+    return {u: word for u, word in found.items() if word or not mentions(u.text, keywords)}
+
+
+def mentions(text: str, keywords: Sequence[str]) -> bool:
+    """Only Latin letters make a longer word of a keyword, since some other scripts put no spaces between words."""
+    return any(re.search(f"(?<![a-z]){re.escape(plain(keyword))}(?![a-z])", plain(text)) for keyword in keywords)
 
 
 def _keyword_of(utterance: Utterance, by_name: dict[str, str]) -> str:

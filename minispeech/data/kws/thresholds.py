@@ -1,5 +1,6 @@
 """Choose a keyword's threshold from held-out scenes, and say in plain words what a finished run can promise."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,8 +9,9 @@ from torch import Tensor
 from ...metrics import rate_interval, share_interval
 from .recordings import Sounds
 
-TAIL_SCORES = 16  # the highest scores that the fit rests on
+TAIL_SCORES = 32  # the highest scores that the fit rests on
 HARDLY_FIRES = 0.999  # few true keywords score above this
+BUNDLED_MARGIN = 2  # new speech gives up to this many times the false alarms of the coarse, bundled speech
 FEW_STEPS = 500
 MIN_SPEECH_HOURS = 0.05  # less held-out speech than this says nothing of conversation
 MANY_POSITIVES = 100  # of a keyword
@@ -19,6 +21,11 @@ FEW_MISSES_PERCENT = 5
 def lowest_threshold(train: Sounds, held: Sounds) -> float:
     """`calibrate` is trusted below 0.5 only with a base, many positives, and 15 minutes of held-out speech."""
     return 0.2 if train.marks and not train.has_few_positives and held.speech_hours >= 0.25 else 0.5
+
+
+def aimed_rate(false_alarms: float, held: Sounds) -> float:
+    """The false alarms an hour to allow in the held-out scenes, so that new speech gives `false_alarms`."""
+    return false_alarms if set(held.speech) <= set(held.own()) else false_alarms / BUNDLED_MARGIN
 
 
 def calibrate(negative_scores: Tensor, allowed_alarms: float, lowest: float) -> float:
@@ -45,13 +52,17 @@ def report(state: dict[str, Any], train: Sounds, held: Sounds, scene_hours: floa
     # Each recording is in many scenes, so the recordings, not the scenes, limit what is known of new ones.
     miss_percent = state["scores"]["miss_percent"]
     n_held = sum(map(len, held.positives))
-    misses = "unknown, since no held-out scene had a keyword in it; raise --valid-batches"
-    if miss_percent >= 0:  # not NaN
+    misses = f"{miss_percent:.0f}% in noisy, echoing rooms, and fewer in quiet ones. "
+    if math.isnan(miss_percent):
+        misses = "unknown, since no held-out scene had a keyword in it; raise --valid-batches"
+    elif all(held.positives):
         low, high = share_interval(miss_percent / 100 * n_held, n_held)
-        misses = (
-            f"{miss_percent:.0f}% in noisy, echoing rooms, and fewer in quiet ones. With {n_held} of the recordings "
-            f"held out, the truth may be from {low:.0%} to {high:.0%}; other voices and microphones are missed more"
+        misses += (
+            f"With {n_held} of the recordings held out, the truth may be from {low:.0%} to {high:.0%}; "
+            "other voices and microphones are missed more"
         )
+    else:
+        misses += "That rests on synthetic voices only, and real people may be missed more"
 
     # Nor is the same speech in another room new evidence, so the count is scaled down to the speech that there is.
     hours = min(held.speech_hours, scene_hours)
@@ -72,7 +83,9 @@ def report(state: dict[str, Any], train: Sounds, held: Sounds, scene_hours: floa
         "a longer run, or a larger --false-alarms": miss_percent >= FEW_MISSES_PERCENT,
         "its own false alarms: collect them with spot --save, and give them back as --hard-negatives": True,
     }
+    thresholds = state["extra"]["thresholds"]
     lines = [
+        f"thresholds: {', '.join(f'{value:.3f} for {keyword!r}' for keyword, value in thresholds.items())}",
         f"misses: {misses}",
         f"false alarms: {alarms}",
         f"what would help most: {next(filter(remedies.get, remedies))}",
@@ -80,7 +93,7 @@ def report(state: dict[str, Any], train: Sounds, held: Sounds, scene_hours: floa
     lines += [
         f"warning: {keyword!r} will hardly ever fire at its threshold of {threshold:.4f}; look for the word among the "
         "negatives, or train with more of them or a larger --false-alarms"
-        for keyword, threshold in state["extra"]["thresholds"].items()
+        for keyword, threshold in thresholds.items()
         if threshold >= HARDLY_FIRES
     ]
     return "\n".join(lines)
