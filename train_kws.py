@@ -106,8 +106,10 @@ def find_base(start: dict[str, Any] | None) -> dict[str, Any] | None:
 def prepare(args: argparse.Namespace, run: Run, base: dict[str, Any] | None) -> tuple[KeywordBatches, KeywordBatches]:
     """The training and the validation batches."""
     stages = curriculum(args.stage)
+    data, valid = (None, args.valid and read_corpora(args.valid)) if args.from_text else run.corpora()
     train, held = load_sounds(
-        *((None, args.valid and read_corpora(args.valid)) if args.from_text else run.corpora()),
+        data,
+        valid,
         args.keywords,
         negatives=args.negatives,
         noise=args.noise,

@@ -138,7 +138,7 @@ class Voices:
 
     def _clip(self, words: list[Word], kind: str, utterance: Utterance) -> np.ndarray:
         rng = np.random.default_rng([*utterance.name.encode()])
-        word = []
+        word: Word = []
         for symbol in words[rng.integers(len(words))]:
             variants = VARIANTS.get(symbol, "").split()
             word += rng.choice(variants).split("+") if rng.random() < VARIANT_CHANCE * len(variants) else [symbol]

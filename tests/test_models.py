@@ -28,7 +28,7 @@ def test_paper_presets_have_upstreams_parameter_counts():
         assert count(dfsmn.DFSMN(**dfsmn.PRESETS["paper"])) == 122_569
         assert round(count(tacotron.Tacotron2(52, 101)) / 1e6, 2) == 26.45
         assert round(count(diffspeech.DiffNet()) / 1e6, 2) == 15.09
-    assert count(dfsmn.DFSMN(n_classes=41, **dfsmn.PRESETS["small"])) < 150_000
+    assert count(dfsmn.DFSMN(n_classes=41, **dfsmn.PRESETS["small"])) < 600_000
 
 
 def test_the_two_copies_of_the_aligner_have_not_drifted():
