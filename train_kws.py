@@ -80,6 +80,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--single-rate", type=flags.SHARE, default=0.5, help="the share of batches with one channel")
 
     # A flag is as typed, else as in the resumed run, else as in RECIPES, else its `default` above.
+    # --false-alarms is fixed because best.pt keeps its thresholds.
     fixed = "keywords", "states", "freeze", "from_scratch", "synthetic", "language", "lexicon", "false_alarms"
     args = flags.parse(parser, argv, "kws", RECIPES, fixed=fixed)
     if args.data and not args.keywords:

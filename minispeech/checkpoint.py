@@ -135,7 +135,8 @@ def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
         "architecture": "model", "n_states": "states", "frozen_units": "freeze", "features": "features",
         "language": "language", "keywords": "keywords", "loss": "loss", "input": "input",
     }  # fmt: skip
-    flags |= {"align": False, "synthetic": False, **{as_flags[key]: config[key] for key in as_flags if key in config}}
+    flags |= {flag: config[key] for key, flag in as_flags.items() if key in config}
+    flags |= {"align": False, "synthetic": False}  # no run had these
     for key in ("word_finder", "frozen_units", "data", "data_now"):  # the same corpus now has another digest
         config.pop(key, None)
     extra.pop("stock", None)  # excerpts of a keyword base's training speech

@@ -129,8 +129,9 @@ def transcribe(positives: Clips) -> list[list[str]]:
         votes.append(torch.log(at_places[:, [*phonemes]].softmax(1) + VOTE_FLOOR))
 
     sounds = [f"ˈ{sound}" if sound[0] in VOWELS else sound for sound in phonemes.values()]
-    words = []
-    for voters in np.random.default_rng(0).integers(len(votes), size=(TRANSCRIPTS, VOTERS)):
-        winners = torch.stack(votes)[voters].sum(0).argmax(1).tolist()
-        words.append([sounds[winner] for winner, run in itertools.groupby(winners) if len([*run]) >= LEAST_PLACES])
-    return words
+    voters = np.random.default_rng(0).integers(len(votes), size=(TRANSCRIPTS, VOTERS))
+    tallies = torch.stack(votes)[torch.from_numpy(voters)].sum(1)  # (TRANSCRIPTS, places, phonemes)
+    return [
+        [sounds[winner] for winner, run in itertools.groupby(winners) if len([*run]) >= LEAST_PLACES]
+        for winners in tallies.argmax(2).tolist()
+    ]
