@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from textwrap import shorten
 
 import numpy as np
 import torch
@@ -35,6 +36,7 @@ Word = list[str]  # phonemes, with a space between the words of a phrase
 VOICES = pretrained.WEIGHTS / pretrained.SHIPPED["tts"]
 CLIPS = {"keywords": 600, "near misses": 300}  # for each keyword
 SAFE_SOUNDS, MAX_SOUNDS = 6, 24  # ordinary speech is full of shorter words, and a longer one takes over 2 s
+LISTED_CHARACTERS = 250  # of the pronunciations, for the user to check
 CHECKED_RECORDINGS = 20
 MAX_COST = 2.5  # nats a phoneme: recordings that fit a keyword's text worse say something else
 
@@ -81,7 +83,7 @@ def add_spoken(
             words = pronounce(keyword, language, lexicon)
         words = list(map(voices.nearest, words))
         spelt = dict.fromkeys(f"/{''.join(word)}/" for word in words)
-        say(f"{keyword!r}: listening for {', '.join(spelt)}")
+        say(f"{keyword!r}: listening for {shorten(', '.join(spelt), LISTED_CHARACTERS)}")
 
         clips = voices.clips(words, "keywords", cache)
         train.spoken[index], held.spoken[index] = hold_out(clips, HELD_OUT["positives"], voice)

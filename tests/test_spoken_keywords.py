@@ -8,9 +8,11 @@ import pytest
 import train_kws
 from minispeech import audio, checkpoint, spoken_keywords
 from minispeech.data.corpus import read_corpus
+from minispeech.data.kws import alignment
 from minispeech.data.kws.alignment import transcribe
 from minispeech.data.kws.recordings import MARGIN, load_sounds
 from minispeech.data.reading import Listener
+from minispeech.errors import InputError
 from minispeech.spoken_keywords import Voices, add_spoken, is_vowel, pronounce
 from minispeech.spot import Detector
 from minispeech.synthesize import Synthesizer
@@ -103,7 +105,15 @@ def test_clips_vary_and_hold_the_word_between_their_margins(voices, tmp_path, mo
 def test_recordings_are_transcribed(recorded):
     train, _ = load_sounds(read_corpus(recorded), None, ["word"])
     words = spelt(transcribe(train.positives[0]))
-    assert all(difflib.SequenceMatcher(None, word, "smɑːɹtkɪtʃən").ratio() > 0.8 for word in words)
+    likeness = [difflib.SequenceMatcher(None, word, "smɑːɹtkɪtʃən").ratio() for word in words]
+    assert np.median(likeness) > 0.8 and min(likeness) > 0.6
+
+
+def test_a_keyword_without_speech_sounds_names_the_remedy(recorded, monkeypatch):
+    train, _ = load_sounds(read_corpus(recorded), None, ["word"])
+    monkeypatch.setattr(alignment, "BLANK_PENALTY", -100)  # so that nothing is heard
+    with pytest.raises(InputError, match="--no-synthetic"):
+        transcribe(train.positives[0])
 
 
 @pytest.mark.parametrize(

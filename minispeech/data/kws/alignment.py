@@ -3,13 +3,13 @@
 `align` makes a state the same sound in every positive. Loudness alone may take a click or an echo for part of the
 word, and equal parts of a hurried word and a drawn-out one hold different sounds.
 
-`transcribe` gives the phonemes of a keyword whose text is no guide. One recording is often misheard, but the errors of
-several cancel once they are aligned.
+`transcribe` gives the phonemes of a keyword whose text is no guide. A quick or muffled recording is misheard, but each in
+its own way, and a detector that has learnt all the guesses misses fewer people than one that has learnt their vote.
 
 Axes: N clips, T their frames, R the frames of a template, W the width of the layer.
 """
 
-import itertools
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ... import pretrained
 from ...checkpoint import build_model
+from ...errors import InputError
+from ...features import MelSettings
 from ...models.dfsmn import DFSMN
 from ...text.phonemes import VOWELS
 from ..clips import Clips
@@ -38,11 +40,9 @@ CONTEXT = 2  # frames of the pause on each side of a template, which hold its ed
 STEP_COSTS = (0.1, 0.0, 0.1, 0.3)  # for a clip to move on by 0 to 3 frames while the template moves by one
 EVEN_SHARE = 0.25  # the marks move this far back towards even spacing, so that no state is left without a frame
 
-TRANSCRIPTS = 8
-VOTERS = 5  # recordings behind each, drawn with replacement
-PLACES_PER_FRAME = 3  # at which they vote,
-LEAST_PLACES = 2  # and how many in a row a phoneme needs. The rest are the glides between two.
-VOTE_FLOOR = 1e-3  # so that no one recording rules a phoneme out
+TEMPOS = (1, 0.9, 0.8)  # a quick word is heard better when it is slowed
+BLANK_PENALTY = 1.5  # in nats: where the base is unsure of a sound, a guess is better than none
+FULL_VOWELS = set(VOWELS) - set("əɚɐ")  # the base marks no stress, so all but the reduced ones get it
 
 
 def hidden_layers(base: dict[str, Any]) -> nn.Module:
@@ -52,13 +52,13 @@ def hidden_layers(base: dict[str, Any]) -> nn.Module:
     return network
 
 
-def _hear(clips: Clips, network: nn.Module) -> list[Tensor]:
+def _hear(clips: Clips, network: nn.Module, settings: MelSettings = FEATURES) -> list[Tensor]:
     """The network's output (T, W) for each clip."""
     generator = torch.Generator().manual_seed(0)
     outputs = []
     for clip in clips:
         wave = torch.tensor(clip.T) + HISS * torch.randn(len(clip), generator=generator)
-        outputs.extend(network(input_frames(GAIN * wave[None], FEATURES)).detach())
+        outputs.extend(network(input_frames(GAIN * wave[None], settings)).detach())
     return outputs
 
 
@@ -114,24 +114,19 @@ def dynamic_time_warping(distances: Tensor) -> Tensor:
 
 
 def transcribe(positives: Clips) -> list[list[str]]:
-    """A few guesses at a keyword's phonemes, each by a vote of some of its recordings. Every vowel is stressed."""
+    """Guesses at a keyword's phonemes: the likeliest in each frame of each recording, at each of TEMPOS."""
     base = pretrained.load("shipped", "kws")
-    marks = np.array([*_align_keyword(positives, hidden_layers(base)).values()])  # (N, MARKS)
-    mark_frames = (marks - CENTRE) / HOP
-    places = np.linspace(0, MARKS - 1, int(PLACES_PER_FRAME * np.median(np.ptp(mark_frames, axis=1))))  # in marks
+    network = build_model(DFSMN, base, "shipped")
+    sounds = [f"ˈ{symbol}" if symbol[0] in FULL_VOWELS else symbol for symbol in base["config"]["symbols"]]
+    words = []
+    for tempo in TEMPOS:
+        for logits in _hear(positives, network, replace(FEATURES, hop=int(FEATURES.hop * tempo))):
+            logits[:, 0] -= BLANK_PENALTY
+            classes = logits[:, : len(sounds)].argmax(1).unique_consecutive()
+            words.append([sounds[index] for index in classes if index])
 
-    # Of the base's classes, those that name a frame's own phoneme, without the pause.
-    rows = enumerate(base["rows"]["decision.bias"])
-    phonemes = {row: name.removeprefix("here ") for row, name in rows if name.startswith("here ") and "<" not in name}
-    votes = []
-    for logits, frames in zip(_hear(positives, build_model(DFSMN, base, "shipped")), mark_frames, strict=True):
-        at_places = logits[np.interp(places, range(MARKS), frames).round().astype(int)]  # (places, classes)
-        votes.append(torch.log(at_places[:, [*phonemes]].softmax(1) + VOTE_FLOOR))
-
-    sounds = [f"ˈ{sound}" if sound[0] in VOWELS else sound for sound in phonemes.values()]
-    voters = np.random.default_rng(0).integers(len(votes), size=(TRANSCRIPTS, VOTERS))
-    tallies = torch.stack(votes)[torch.from_numpy(voters)].sum(1)  # (TRANSCRIPTS, places, phonemes)
-    return [
-        [sounds[winner] for winner, run in itertools.groupby(winners) if len([*run]) >= LEAST_PLACES]
-        for winners in tallies.argmax(2).tolist()
-    ]
+    # The base more often drops a sound than adds one, so the longer half is the better.
+    usual = np.median([*map(len, words)])
+    if not usual:
+        raise InputError(f"{positives.first.path.parent}: no speech sounds are heard in these; add --no-synthetic")
+    return [word for word in words if len(word) >= usual]
