@@ -79,7 +79,7 @@ RECIPES = {
 }
 DEPARTURES = {
     "fastspeech small": "convolutions for self-attention, a learnt aligner, log F0 for wavelets, no energy, and SOAP",
-    "diffspeech small": "convolutions for self-attention, a learnt aligner, a denoiser of the residual, and SOAP",
+    "diffspeech small": "convolutions for self-attention, a learnt aligner, a guided residual denoiser, and SOAP",
     "tacotron small": "hard monotonic attention led by an aligner, an L1 loss, two frames a step, and SOAP",
     "fastspeech paper": "a learnt aligner, log F0 for wavelets, and no energy predictor",
     "diffspeech paper": "a learnt aligner, log F0 for wavelets, a fixed shallow step, and an L1 loss on the noise",
@@ -183,7 +183,7 @@ def save_sample(trainer: Trainer, model: Model, batch: SentenceBatch, alignment:
     """Speak the batch's first sentence with no teacher, and draw it under the recording and its alignment."""
     mels, *_ = model.generate(batch.tokens[:1], batch.token_lengths[:1], batch.speakers[:1])
     mel = mels[0].cpu().nan_to_num()  # a wild sample must not end the run
-    wave = choose_vocoder(None, settings)(mel)
+    wave = choose_vocoder(None, settings, sharpen=not getattr(model, "guidance", 0))(mel)
     n_frames = batch.mel_lengths[0]
     n_steps = n_frames * alignment.shape[1] // batch.mels.shape[1]  # Tacotron makes several frames a step
     unpadded = batch.mels[0, :n_frames], alignment[0, :n_steps, : batch.token_lengths[0]]

@@ -98,7 +98,8 @@ class Synthesizer:
             self._controls |= dict(seed=seed, sampling_steps=sampling_steps)
         elif sampling_steps:
             raise InputError(f"{path}: only DiffSpeech has sampling steps; leave them out")
-        self._to_wave = choose_vocoder(vocoder, self.settings, device, seed)
+        is_guided = config["model"].get("guidance") and sampling_steps != 0  # and so is sharp already
+        self._to_wave = choose_vocoder(vocoder, self.settings, device, seed, sharpen=not is_guided)
         self._device = device
         self._seed = seed
         self._silence = math.log(self.settings.floor, self.settings.log_base)

@@ -46,10 +46,11 @@ class Vocoder:
     """`Vocoder().from_mel(mel)` gives the wave of a log mel, and `Vocoder()(wave, rate)` that of a wave's own mel.
 
     `path` is a checkpoint of train_vocoder.py; the shipped one is for `MELS["16k"]`. `settings` are those of the mels
-    that it takes, and its waves are at `rate`. The same `seed` gives the same samples.
+    that it takes, and its waves are at `rate`. The same `seed` gives the same samples. A mel that looks like a model's
+    prediction is sharpened, unless `sharpen` is false.
     """
 
-    def __init__(self, path: str | Path = "shipped", device: str = "cpu", *, seed: int = 0) -> None:
+    def __init__(self, path: str | Path = "shipped", device: str = "cpu", *, seed: int = 0, sharpen: bool = True) -> None:
         state = pretrained.load(path, "vocoder")
         self.model = checkpoint.build_model(SourceFilter, state, path).to(device).requires_grad_(False)
         self.settings = MelSettings(**state["config"]["features"])
@@ -57,6 +58,7 @@ class Vocoder:
         self._path = path
         self._device = device
         self._seed = seed
+        self._sharpen = sharpen
 
     def check(self, settings: MelSettings) -> None:
         """Raise an InputError unless mels made with `settings` are the ones that this vocoder learnt."""
@@ -163,7 +165,8 @@ class Vocoder:
             phase += before.phase[0, join] - phase[0, join]
             noise[:, :shared] = before.noise
 
-        wave = model(mel, f0_hz, phase=phase, noise=noise, rounds=SMOOTH_ROUNDS if smooth else ROUNDS, smooth=smooth)
+        rounds = SMOOTH_ROUNDS if smooth else ROUNDS
+        wave = model(mel, f0_hz, phase=phase, noise=noise, rounds=rounds, smooth=smooth and self._sharpen)
         wave = wave * upsample(audible.float(), model.hop) / log_gain.exp()
         if before:
             fade = (join - torch.arange(shared).to(wave)) / (FADE_FRAMES * model.hop) + 0.5
@@ -172,7 +175,7 @@ class Vocoder:
 
 
 def choose_vocoder(
-    choice: str | Path | None, settings: MelSettings, device: str = "cpu", seed: int = 0
+    choice: str | Path | None, settings: MelSettings, device: str = "cpu", seed: int = 0, sharpen: bool = True
 ) -> Callable[..., np.ndarray]:
     """A function (mel, f0_hz=None) -> wave, for the value of --vocoder and a model's mels with these `settings`.
 
@@ -181,7 +184,7 @@ def choose_vocoder(
     choice = choice or ("shipped" if settings == MELS["16k"] else "griffin-lim")
     if str(choice) == "griffin-lim":
         return lambda mel, f0_hz=None: griffin_lim(mel, settings, seed=seed).numpy()
-    vocoder = Vocoder(choice, device, seed=seed)
+    vocoder = Vocoder(choice, device, seed=seed, sharpen=sharpen)
     vocoder.check(settings)
     return partial(vocoder.from_mel, check=False)
 

@@ -46,7 +46,7 @@ TINY = {
     "diffspeech": (
         "train_tts",
         "--model diffspeech --batch-frames 400 --diffusion-share 0.5 --set width=8 hidden_width=8 encoder_layers=1 "
-        "decoder_layers=1 predictor_width=4 denoiser_width=8 denoiser_layers=2 shallow_steps=4",
+        "decoder_layers=1 predictor_width=4 denoiser_width=8 denoiser_layers=2 shallow_steps=4 temperature=0.2",
     ),
     "kws": (
         "train_kws",

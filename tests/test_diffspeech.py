@@ -182,6 +182,16 @@ def test_samplers_draw_from_the_distribution_of_an_exact_denoiser(sampling_steps
     assert abs(detail.mean()) < 0.01 and 0.16 < detail.std() < 0.21
 
 
+def test_guidance_multiplies_what_the_denoiser_adds():
+    model = tiny(residual_std=0.2, temperature=0.0, sampling_steps=1)
+    model.denoiser.forward = lambda x, *_: torch.full_like(x, 0.1)
+    inputs = torch.randint(1, 9, (1, 20)), torch.tensor([20]), torch.tensor([0])
+    smooth, plain = (model.generate(*inputs, sampling_steps=steps).mels for steps in (0, None))
+    model.guidance = 2.0
+    assert (plain - smooth).abs().min() > 0.01
+    close(model.generate(*inputs).mels - smooth, 3 * (plain - smooth), atol=1e-4, rtol=0)
+
+
 def test_diffusion_starts_with_the_denoisers_first_update():
     model, batch = tiny(), one_sentence()
     torch.nn.init.zeros_(model.denoiser.out.weight)

@@ -71,7 +71,7 @@ def test_speed_and_sampling_steps(trained):
         return Synthesizer(trained("diffspeech"), **controls).mels(["salo fila osa"], "v1")[0]
 
     assert len(mel(speed=0.5)) == pytest.approx(2 * len(mel()), abs=2)
-    variants = [mel(), mel(sampling_steps=2), mel(sampling_steps=0)]
+    variants = [mel(), mel(sampling_steps=3), mel(sampling_steps=0)]
     assert len({variant.shape for variant in variants}) == 1 and len({variant.tobytes() for variant in variants}) == 3
 
 
@@ -258,9 +258,18 @@ def test_a_clause_is_cut_only_where_the_model_paused_at_a_comma(trained):
     assert [len(clause) for clause in synthesizer._clauses(Piece(list("a, b,c d"), False), 0)] == [3, 7]
 
 
+@pytest.mark.parametrize("sampling_steps, is_sharpened", [(None, False), (0, True)])
+def test_a_guided_mel_is_not_sharpened_again(trained, sampling_steps, is_sharpened):
+    (mel,) = Synthesizer("shipped").mels(["A smooth mel."])
+    sharp, plain = (Vocoder(sharpen=sharpen).from_mel(mel) for sharpen in (True, False))
+    wave = Synthesizer(trained("diffspeech"), sampling_steps=sampling_steps).vocode(mel)
+    assert np.corrcoef(sharp, plain)[0, 1] < 0.99
+    assert np.corrcoef(wave, sharp if is_sharpened else plain)[0, 1] > 0.9999
+
+
 def test_the_choice_of_vocoder(trained, corpus, tmp_path, capsys):
     (mel,) = Synthesizer(trained("diffspeech")).mels(["salo fila"], "v1")
-    by_vocoder = Vocoder().from_mel(mel)
+    by_vocoder = Vocoder(sharpen=False).from_mel(mel)
     choices = {"": by_vocoder, "--vocoder shipped": by_vocoder}
     choices["--vocoder griffin-lim"] = griffin_lim(mel, MELS["16k"]).numpy()
     for choice, expected in choices.items():

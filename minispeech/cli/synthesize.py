@@ -17,7 +17,7 @@ from ..vocode import save_mel
 from . import common
 
 SAMPLING_STEPS: common.Option = dict(
-    type=flags.WHOLE, metavar="N", help="DiffSpeech: DDIM steps; 0 is no diffusion (default: the full sampler)"
+    type=flags.WHOLE, metavar="N", help="DiffSpeech: DDIM steps; 0 is no diffusion (default: the model's)"
 )
 EVALUATE_FLAGS = {"--sampling-steps": SAMPLING_STEPS, "--vocoder": common.VOCODER}
 

@@ -22,12 +22,14 @@ Departures from NATSpeech:
 - Token embeddings are not multiplied by √width, and the encoder's positions have a learnt scale, as the decoder's do.
 - The speaker's embedding is added before the encoder as well as after it.
 - FastSpeech's mels are standardised, dropout reaches its attention blocks, and every loss is masked.
-Options, all but the last of which the `small` presets use:
+Options, which the `small` presets use:
 - `mixer="conv"` puts depthwise convolutions in place of self-attention. See `ConvBlock`.
 - `pitch_dilation` lets the pitch predictor hear the whole phrase, which those convolutions do not.
 - `residual_std` has DiffNet only correct a linear guess of the noise, so it is useful at once. Its condition is
   then the smooth mel, in place of the text and pitch. See `corrected_guess`.
 - `symbol_dropout` hides whole symbols in training, and `temperature` scales the noise of synthesis.
+- `guidance` exaggerates that correction in synthesis, which sharpens the mel: autoguidance (Karras et al. 2024), with
+  the linear guess as the weaker model.
 - `sampling_steps` takes fewer steps, by DDIM.
 
 Axes: B batch, N tokens, T frames, M mels, W width. Token 0 is padding, and masks are (B, length, 1). F0 is in Hz, 0
@@ -77,7 +79,9 @@ PRESETS: dict[str, dict[str, Any]] = {
         dilation_cycle=2,
         shallow_steps=20,  # ᾱ is 0.89 there
         residual_std=0.12,
-        temperature=0.2,  # after minutes of training the detail is mostly grain, and more of it sounds rough
+        temperature=0.0,  # after minutes of training the random detail is mostly grain, which sounds rough
+        guidance=5.0,
+        sampling_steps=2,
     ),
     "paper": {},
 }
@@ -400,6 +404,8 @@ class DiffSpeech(FastSpeech):
         shallow_steps: int = 71,  # k: synthesis noises the smooth mel this far, to ᾱ = 0.22
         residual_std: float = 0.0,  # how far real mels lie from smooth ones, with mels scaled to ±1; 0 is off
         temperature: float = 1.0,  # scales the noise that synthesis draws
+        guidance: float = 0.0,  # needs `residual_std`; 0 is off
+        sampling_steps: int | None = None,  # the default of `generate`
         **fastspeech: Any,
     ) -> None:
         super().__init__(**fastspeech)
@@ -408,6 +414,8 @@ class DiffSpeech(FastSpeech):
         self.shallow_steps = shallow_steps
         self.residual_std = residual_std
         self.temperature = temperature
+        self.guidance = guidance
+        self.sampling_steps = sampling_steps
         n_mels, width = self.to_mel.weight.shape
         condition_width = n_mels if residual_std else width
         self.denoiser = DiffNet(n_mels, condition_width, denoiser_width, denoiser_layers, dilation_cycle)
@@ -448,7 +456,9 @@ class DiffSpeech(FastSpeech):
         smooth = self._to_unit_range(speech.mels)
         mask = length_mask(speech.mel_lengths, smooth.shape[1])
         k = self.shallow_steps
+        sampling_steps = sampling_steps or self.sampling_steps
         n_steps = min(sampling_steps or k, k)
+        gain = 1 + self.guidance / math.sqrt(n_steps)  # its effect builds up, so more steps take less each
         steps = [round(k * left / n_steps) - 1 for left in range(n_steps, -1, -1)]  # from k - 1 down to -1
         alpha_bars = self.alpha_bar.tolist() + [1.0]  # so step -1 is the clean mel
 
@@ -462,7 +472,7 @@ class DiffSpeech(FastSpeech):
             alpha_bar_prev = alpha_bars[t_prev]
             signal_scale = math.sqrt(alpha_bar)
             noise_scale = math.sqrt(1 - alpha_bar)
-            eps = self._predict_noise(x, torch.full_like(speech.mel_lengths, t), speech, mask)
+            eps = self._predict_noise(x, torch.full_like(speech.mel_lengths, t), speech, mask, gain)
             x_0 = ((x - noise_scale * eps) / signal_scale).clamp(-1, 1)  # eq. 1, solved for x_0
             eps = (x - signal_scale * x_0) / noise_scale  # the noise that the clipped x_0 implies
 
@@ -473,11 +483,11 @@ class DiffSpeech(FastSpeech):
             x = math.sqrt(alpha_bar_prev) * x_0 + direction + math.sqrt(variance) * noise(t)
         return speech._replace(mels=self.mel_min.lerp(self.mel_max, (x + 1) / 2))
 
-    def _predict_noise(self, x_t: Tensor, t: Tensor, speech: Speech, mask: Tensor) -> Tensor:
+    def _predict_noise(self, x_t: Tensor, t: Tensor, speech: Speech, mask: Tensor, gain: float = 1.0) -> Tensor:
         """ε_θ (B, T, M), for x_t (B, T, M) at the steps t (B,), given what FastSpeech said."""
         if self.residual_std:
             smooth = self._to_unit_range(speech.mels)
-            return corrected_guess(self.denoiser, x_t, t, smooth, mask, self.alpha_bar[t], self.residual_std)
+            return corrected_guess(self.denoiser, x_t, t, smooth, mask, self.alpha_bar[t], self.residual_std, gain)
         return self.denoiser(x_t, t, speech.condition, mask)
 
     def _to_unit_range(self, mels: Tensor) -> Tensor:
@@ -581,9 +591,10 @@ class ConvBlock(nn.Module):
 
 
 def corrected_guess(
-    denoiser: DiffNet, x_t: Tensor, t: Tensor, smooth: Tensor, mask: Tensor, alpha_bar: Tensor, residual_std: float
-) -> Tensor:
-    """ε_θ as the best linear guess, plus the denoiser's correction: the preconditioning of Karras et al. 2022.
+    denoiser: DiffNet, x_t: Tensor, t: Tensor, smooth: Tensor, mask: Tensor, alpha_bar: Tensor, residual_std: float,
+    gain: float = 1.0,
+) -> Tensor:  # fmt: skip
+    """ε_θ as the best linear guess, plus `gain` times the denoiser's correction: preconditioning (Karras et al. 2022).
 
     Take a real mel to be the smooth one plus detail of deviation `residual_std`. Then what x_t holds beyond the
     smooth mel is that detail plus the noise, and the best guess shares it out between them by their variances.
@@ -597,7 +608,7 @@ def corrected_guess(
     guess_error_std = residual_std / total_std  # so the correction's target has unit variance too
     condition = 2 * smooth  # nearer to unit variance
     correction = denoiser(excess, t, condition, mask)
-    return guess + guess_error_std * correction
+    return guess + gain * guess_error_std * correction
 
 
 class Aligner(nn.Module):
