@@ -1,13 +1,16 @@
 """Train VQ-CPC: discrete speech units from audio alone."""
 
 import argparse
+from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from minispeech import flags
 from minispeech.data.clips import hold_out
+from minispeech.data.corpus import read_corpora
 from minispeech.data.cpc import FEATURES, MIN_FRAMES, CPCBatches, load
 from minispeech.errors import clean_exit
 from minispeech.models.cpc import PRESETS, CPCLoss, Encoder, perplexity
@@ -63,6 +66,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = flags.parser(__doc__, monitor="cpc_loss")
     add = parser.add_argument_group("units").add_argument
     add("--features", choices=FEATURES, help="mels standardised by file, or upstream's; --init keeps its own")
+    add("--noise", type=Path, nargs="+", metavar="DIR", help="recordings of noise, which the units learn to ignore")
     add("--batch-speakers", type=flags.COUNT, help="speakers in a batch")
     add("--batch-crops", type=flags.COUNT, help="crops of each speaker")
     add("--crop-frames", type=flags.number(int, MIN_FRAMES), help="10 ms frames in a crop")
@@ -85,7 +89,8 @@ def validate(trainer: Trainer, encoder: Encoder, criterion: CPCLoss, valid_set: 
     """The losses and accuracy on the held-out crops, and how much of the codebook they use."""
     rows = []
     units = []
-    for mels in trainer.held_out(valid_set):
+    for batch in trainer.held_out(valid_set):
+        mels = batch[:, : encoder.conv.in_channels]
         z, c, vq_loss, _ = encoder(mels)
         cpc_loss, accuracy = criterion(z, c, n_speakers=valid_set.n_speakers)
         scores = {"cpc_loss": cpc_loss, "vq_loss": vq_loss, "accuracy": accuracy.mean(), "step_accuracy": accuracy}
@@ -112,7 +117,7 @@ def main(argv: list[str] | None = None) -> None:
 
     # Data: crops of log mels, grouped by speaker.
     corpus, valid_corpus = run.corpora()
-    clips = load(corpus, args.features, args.cache)
+    clips = load(corpus, args.features, args.cache, args.noise and read_corpora(args.noise))
     if valid_corpus:
         train, valid = clips.trainable(), load(valid_corpus, args.features, args.cache)
     else:
@@ -145,14 +150,22 @@ def main(argv: list[str] | None = None) -> None:
         trainer.checkpoint(validate(trainer, encoder, criterion, valid_set))
 
     for _epoch in trainer.epochs():
-        for mels in trainer.batches(train_set):  # (B, mels, 2T), where B is speakers × crops
+        for batch in trainer.batches(train_set):
+            # Each is (B, mels, 2T), where B is speakers × crops. Only with --noise is there a noisy copy.
+            mels, noisy = batch.tensor_split([encoder.conv.in_channels], dim=1)
+
             # Forward: quantised codes z (B, T, D), and the context c (B, T, C) that must predict the coming ones.
             with trainer.autocast():
                 z, c, vq_loss, batch_perplexity = encoder(mels)
                 cpc_loss, accuracy = criterion(z, c, n_speakers=train_set.n_speakers)  # an accuracy for each step ahead
+                loss = cpc_loss + vq_loss
+                if args.noise:  # the same speech in noise should come to the same codes
+                    noise_loss = F.mse_loss(encoder.unquantized(noisy), z.detach())
+                    trainer.log(noise_loss=noise_loss)
+                    loss = loss + noise_loss
 
             # Backward, and the update.
-            trainer.backward(cpc_loss + vq_loss)
+            trainer.backward(loss)
             trainer.step()
 
             # Log; now and then, validate and save.

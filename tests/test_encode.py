@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from conftest import train
+from conftest import same_weights, train
 
 from minispeech import audio
 from minispeech.__main__ import main
@@ -96,6 +96,24 @@ def test_it_trains_with_two_speakers_one_or_no_labels(corpus, tmp_path, speakers
     run = train("cpc", tmp_path / "list.csv", tmp_path / "run", "--steps", 3, "--crop-frames", 1000)
     for row in read_log(run):
         assert {"cpc_loss", "vq_loss", "perplexity", "codes_in_use"} < row.keys() and len(row["step_accuracy"]) > 1
+
+
+def test_noise_gives_each_clip_a_noisy_copy_which_the_encoder_learns_from(corpus, speech, tmp_path):
+    hiss = np.random.default_rng(0).normal(0, 0.1, 8000)  # shorter than the speech
+    audio.write(tmp_path / "noise/hiss.wav", hiss, 16000)
+    noise = read_corpus(tmp_path / "noise")
+    plain, both = (cpc.load(read_corpus(corpus / "v1"), "normalised", noise=given) for given in (None, noise))
+    clean, noisy = np.hsplit(both[0], 2)
+    assert np.array_equal(clean, plain[0]) and 0.3 < np.corrcoef(clean.ravel(), noisy.ravel())[0, 1] < 0.99
+
+    added = [cpc.in_noise(speech, [hiss], np.random.default_rng(seed)) - speech for seed in range(50)]
+    snrs_db = 20 * np.log10(speech.std() / np.std(added, 1))
+    assert 10 <= snrs_db.min() < 13 and 32 < snrs_db.max() <= 35
+
+    with_noise = train("cpc", corpus, tmp_path / "a", "--steps", 2, "--noise", tmp_path / "noise")
+    without = train("cpc", corpus, tmp_path / "b", "--steps", 2)
+    assert any(row.get("noise_loss") for row in read_log(with_noise))
+    assert not same_weights(with_noise / "last.pt", without / "last.pt")
 
 
 def test_clips_shorter_than_a_crop_are_all_used(speech, tmp_path):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,7 @@ PRE_EMPHASIS = 0.97
 UPSTREAM_PEAK = 0.999
 UPSTREAM_FLOOR = -5  # a power of ten
 
+SNR_RANGE_DB = (10, 35)  # of the speech over `noise`
 SHORT_SHARE = 0.1  # crops shrink until no more than this share of the audio is in shorter clips
 
 
@@ -85,17 +87,35 @@ def _upstream_features(waves: Iterable[np.ndarray]) -> list[Tensor]:
     return blocks
 
 
-def load(corpus: Corpus, kind: str, folder: Path | None = None) -> Clips:
-    """Each utterance's features (frames, mels) of a `kind` in FEATURES, through the cache in `folder`."""
+def load(corpus: Corpus, kind: str, folder: Path | None = None, noise: Corpus | None = None) -> Clips:
+    """Each utterance's features (frames, mels) of a `kind` in FEATURES, through the cache in `folder`.
+
+    With `noise` they are (frames, 2·mels): the second half is of the same speech in one of those noises.
+    """
+    settings = {"task": "cpc", "kind": kind}
+    if noise:
+        noises = cached(noise, partial(read_sound, rate=RATE), {"task": "noise"}, RATE, folder).trainable()
+        settings["noise"] = noises.fingerprint()
 
     def compute(utterance: Utterance) -> np.ndarray:
         if utterance.path.suffix != ".npy":
-            return np.concatenate(features([read_sound(utterance, RATE)], kind))
-        if kind != "upstream":
-            raise InputError(f"{utterance.path}: a dump holds upstream's features; add --features upstream")
+            waves = [read_sound(utterance, RATE)]
+            if noise:
+                waves.append(in_noise(waves[0], noises, np.random.default_rng([*utterance.name.encode()])))
+            return np.hstack([np.concatenate(features([wave], kind)) for wave in waves])
+        if kind != "upstream" or noise:
+            raise InputError(f"{utterance.path}: a dump holds upstream's features; add --features upstream, no --noise")
         return read_dump(utterance.path, FEATURES[kind].n_mels, mel_axis=0)
 
-    return cached(corpus, compute, {"task": "cpc", "kind": kind}, FRAMES_PER_SECOND, folder)
+    return cached(corpus, compute, settings, FRAMES_PER_SECOND, folder)
+
+
+def in_noise(wave: np.ndarray, noises: Clips, rng: np.random.Generator) -> np.ndarray:
+    """The wave over a random stretch of a random noise, which is repeated if it is too short."""
+    clip = noises[rng.integers(len(noises))]
+    noise = clip.take(rng.integers(len(clip)) + np.arange(len(wave)), mode="wrap").astype(np.float32)
+    level = wave.std() / 10 ** (rng.uniform(*SNR_RANGE_DB) / 20)
+    return wave + level * noise / (noise.std() + 1e-9)
 
 
 class CPCBatches:
