@@ -17,7 +17,7 @@ from pyannote.core import Annotation, Segment, Timeline
 from pyannote.metrics.diarization import DiarizationErrorRate
 
 from benchmarks.runs import report
-from minispeech import audio, checkpoint, diarize
+from minispeech import audio, diarize, pretrained
 from minispeech.convert import Converter
 from minispeech.data.corpus import read_corpus
 from minispeech.metrics import si_sdr, si_sdr_improvement
@@ -171,10 +171,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("corpus", type=Path, help="single speakers that the models have not heard")
     parser.add_argument("checkpoints", type=Path, nargs="+", help="of any task but text to speech")
+    parser.add_argument("--task", choices=COMMANDS, help="which model is meant by the word shipped")
     args = parser.parse_args()
     mixture = np.sum(voices(args.corpus, COST_RATE)[:2], 0)
     for path in args.checkpoints:
-        name = COMMANDS[checkpoint.load(path)["task"]]
+        name = COMMANDS[pretrained.load(path, args.task)["task"]]
         for minutes in (3, 30):
             wave = np.resize(mixture, minutes * 60 * COST_RATE)
             report(command=name, minutes=minutes, **cost(name, path, wave))
