@@ -50,7 +50,9 @@ class Vocoder:
     prediction is sharpened, unless `sharpen` is false.
     """
 
-    def __init__(self, path: str | Path = "shipped", device: str = "cpu", *, seed: int = 0, sharpen: bool = True) -> None:
+    def __init__(
+        self, path: str | Path = "shipped", device: str = "cpu", *, seed: int = 0, sharpen: bool = True
+    ) -> None:
         state = pretrained.load(path, "vocoder")
         self.model = checkpoint.build_model(SourceFilter, state, path).to(device).requires_grad_(False)
         self.settings = MelSettings(**state["config"]["features"])
