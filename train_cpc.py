@@ -118,10 +118,8 @@ def main(argv: list[str] | None = None) -> None:
     # Data: crops of log mels, grouped by speaker.
     corpus, valid_corpus = run.corpora()
     clips = load(corpus, args.features, args.cache, args.noise and read_corpora(args.noise))
-    if valid_corpus:
-        train, valid = clips.trainable(), load(valid_corpus, args.features, args.cache)
-    else:
-        train, valid = hold_out(clips, VALID_SHARE, at_most=MAX_VALID_CLIPS)
+    given = load(valid_corpus, args.features, args.cache) if valid_corpus else None
+    train, valid = hold_out(clips, VALID_SHARE, at_most=MAX_VALID_CLIPS, given=given)
     shape = {"n_speakers": args.batch_speakers, "n_crops": args.batch_crops, "frames": args.crop_frames}
     train_set = CPCBatches(train, **shape)
     valid_set = CPCBatches(valid, **shape, max_batches=MAX_VALID_BATCHES)

@@ -94,10 +94,8 @@ def prepare(args: argparse.Namespace, run: Run, spectra: Spectra) -> tuple[Mixtu
     corpus, valid_corpus = run.corpora()
     clips = load(corpus, args.rate, args.cache)
     n_speakers = args.speakers or len(clips.first.sources) or 2
-    if valid_corpus:
-        train, valid = clips.trainable(), load(valid_corpus, args.rate, args.cache)
-    else:
-        train, valid = split(clips, n_speakers)
+    given = load(valid_corpus, args.rate, args.cache) if valid_corpus else None
+    train, valid = split(clips, n_speakers, given)
     train_noise = valid_noise = None
     if args.noise:
         train_noise, valid_noise = split_noise(load_sounds(read_corpora(args.noise), args.rate, args.cache))

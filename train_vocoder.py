@@ -74,10 +74,8 @@ def main(argv: list[str] | None = None) -> None:
     settings = MELS[args.features]
     corpus, valid_corpus = run.corpora()
     clips = load_waves(corpus, settings.rate, args.cache)
-    if valid_corpus:
-        train, valid = clips.trainable(), load_waves(valid_corpus, settings.rate, args.cache)
-    else:
-        train, valid = hold_out(clips, VALID_SHARE, at_most=200)
+    given = load_waves(valid_corpus, settings.rate, args.cache) if valid_corpus else None
+    train, valid = hold_out(clips, VALID_SHARE, at_most=200, given=given)
     train_set = VocoderBatches(
         train, settings, args.batch_size, args.crop_frames, speed_spread=args.speed_spread, device=run.data_device
     )

@@ -105,8 +105,8 @@ class Converter:
 
     def analyse(self, wave: np.ndarray, target: int) -> tuple[Tensor, Tensor]:
         """A mono wave at `self.rate` -> the decoder's units (1, U, D), and its F0 (1, T) in the target's range."""
-        blocks = cpc.features([audio.resample(wave, self.rate, cpc.RATE)], self._config["encoder"]["features"])
-        features = torch.cat(blocks).T[None].to(self._device)
+        mel = cpc.features([audio.resample(wave, self.rate, cpc.RATE)], self._config["encoder"]["features"])
+        features = mel.T[None].to(self._device)
         source_hz = pitch(wave, self.settings, low_hz=LOWEST_HZ).to(self._device)
         f0_hz = self._decoder.move_pitch(source_hz, target, self._semitones)
         return content(self._encoder, features, self._config["input"]), f0_hz[None]

@@ -2,7 +2,7 @@
 
 import itertools
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from .metrics import Token, abx_error, bitrate
 from .models.cpc import Encoder
 
 UNITS_PER_SECOND = 50
+BLOCK_UNITS = 500  # are encoded at a time
 
 
 class Encoding(NamedTuple):
@@ -27,21 +28,6 @@ class Encoding(NamedTuple):
     vectors: np.ndarray  # (frames, dim): each unit's code
     context: np.ndarray | None  # (frames, c_dim): the recurrent network's output, if asked for
     unquantized: np.ndarray | None  # (frames, dim): the vectors before quantising, if asked for
-
-
-def _with_neighbours(blocks: list[torch.Tensor]) -> Iterator[tuple[torch.Tensor, slice]]:
-    """Each block of mels with two frames of its neighbours, and which of the resulting units are the block's own.
-
-    Unit t sees mel frames 2t - 1 to 2t + 2, so this gives the units of one pass over the whole recording. Every block
-    but the last has an even number of frames. `blocks` is emptied on the way, to free its memory.
-    """
-    before = nothing = torch.zeros(0)
-    while blocks:
-        mels = blocks.pop(0)
-        after = blocks[0][:2] if blocks else nothing
-        first = len(before) // 2
-        yield torch.cat([before, mels, after]), slice(first, first + len(mels) // 2)
-        before = mels[-2:]
 
 
 class UnitEncoder:
@@ -62,15 +48,18 @@ class UnitEncoder:
         self, waves: Iterable[np.ndarray], rate: int, *, context: bool = False, unquantized: bool = False
     ) -> Encoding:
         """Encode a recording that arrives in blocks. Only its mels and the result are ever held whole."""
-        blocks = features(audio.mono_at(waves, audio.as_rate(rate), RATE), self._kind)
-        if len(blocks[0]) == 1:  # a recording of a few samples still gives one unit
-            blocks = [F.pad(blocks[0], (0, 0, 0, 1))]
+        mel = features(audio.mono_at(waves, audio.as_rate(rate), RATE), self._kind)
+        if len(mel) == 1:  # a recording of a few samples still gives one unit
+            mel = F.pad(mel, (0, 0, 0, 1))
 
+        # Unit t sees mel frames 2t - 1 to 2t + 2. So blocks overlap by two units, and the one at each joint is dropped.
         model = self._model
-        units, contexts, continuous = [], [], []
+        units: list[np.ndarray] = []
+        contexts, continuous = [], []
         state = None  # of the recurrent network, carried from block to block
-        for mels, own in _with_neighbours(blocks):
-            (x,) = model.unquantized(mels.T[None].to(self._device))[:, own]  # (T, D)
+        for block, is_last in audio.windows([mel.numpy()], 2 * BLOCK_UNITS + 4, 2 * BLOCK_UNITS):
+            own = slice(1 if units else 0, None if is_last else -1)
+            (x,) = model.unquantized(torch.tensor(block.T[None], device=self._device))[:, own]  # (T, D)
             ids = model.quantizer.nearest(x)  # (T,)
             units.append(ids.numpy(force=True))
             if unquantized:

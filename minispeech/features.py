@@ -99,20 +99,11 @@ def stft(wave: Tensor | np.ndarray, n_fft: int, hop: int, window: int | None = N
 
 def istft(spectrum: Tensor, hop: int, samples: int, window: int | None = None) -> Tensor:
     """Complex (..., frames, bins) -> (..., samples): the least-squares inverse of the centred `stft`."""
-    frames = torch.fft.irfft(spectrum)
-    *_, n_frames, n_fft = frames.shape
-    hann = _hann(window or n_fft, n_fft, frames.device)
-
-    def overlap_add(frames: Tensor) -> Tensor:  # torch.istft is slower, and waits for a GPU to check its window
-        first, *later = frames.split(hop, -1)
-        total = F.pad(first, (0, 0, 0, len(later)))  # (..., hops, hop)
-        for delay, part in enumerate(later, 1):
-            total[..., delay : delay + n_frames, : part.size(-1)] += part
-        return total.flatten(-2)
-
-    weights = overlap_add(hann.square().expand(n_frames, -1))
-    wave = overlap_add(frames * hann) / weights.clamp(min=1e-8)
-    return wave[..., n_fft // 2 :][..., :samples]
+    *batch, n_frames, n_bins = spectrum.shape
+    n_fft = 2 * (n_bins - 1)
+    hann = _hann(window or n_fft, n_fft, spectrum.device)
+    waves = torch.istft(spectrum.reshape(-1, n_frames, n_bins).mT, n_fft, hop, window=hann, length=samples or 1)
+    return waves[:, :samples].view(*batch, samples)
 
 
 def power(spectrum: Tensor) -> Tensor:

@@ -154,14 +154,6 @@ def rate_interval(count: int, hours: float) -> tuple[float, float]:
 
 
 def _gamma_quantile(shape: int, chance: float) -> float:
-    """By bisection of the gamma distribution's cumulative function."""
-    low = 0.0
-    high = 2.0 * shape + 10
-    for _ in range(50):
-        middle = (low + high) / 2
-        a, x = torch.tensor([shape, middle], dtype=torch.float64)
-        if torch.special.gammainc(a, x) < chance:
-            low = middle
-        else:
-            high = middle
-    return low
+    """Read off the gamma distribution's cumulative function."""
+    values = torch.linspace(0, 2 * shape + 10, 100_000, dtype=torch.float64)
+    return float(np.interp(chance, torch.special.gammainc(torch.tensor(shape), values), values))

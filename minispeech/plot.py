@@ -33,9 +33,8 @@ def _save(figure: Any, out: str | Path) -> None:
         figure.savefig(temporary)
 
 
-def plot_runs(runs: str | Path | Sequence[str | Path], out: str | Path) -> None:
+def plot_runs(runs: Sequence[Path], out: str | Path) -> None:
     """A panel for each logged number and a colour for each run: training faint, validation with dots."""
-    runs = [runs] if isinstance(runs, (str, Path)) else runs
     logs = [read_log(run) for run in runs]
     numbers = (name for rows in logs for row in rows for name, value in row.items() if isinstance(value, float))
     names = [name for name in dict.fromkeys(numbers) if name != "seconds"]

@@ -258,7 +258,7 @@ def evaluate(
     cache: str | Path | None = None,
     count: int = 120,
     *,
-    noise: Sequence[str | Path] | str | Path = (),
+    noise: Sequence[str | Path] = (),
     snr_db: float = 10,
     reverb: float = 0.0,
 ) -> dict[str, Any]:
@@ -269,7 +269,6 @@ def evaluate(
     """
     spectra = separator.window.spectra
     clips = load(read_corpus(data).test_part(), spectra.rate, cache)
-    folders = [noise] if isinstance(noise, str | Path) else noise
     test_set = Mixtures(
         clips,
         spectra,
@@ -278,7 +277,7 @@ def evaluate(
         seconds=1e9 if clips.first.sources else 4,  # a ready mixture is scored whole
         n_batches=count,
         reverb=reverb,
-        noise=load_sounds(read_corpora(folders).test_part(), spectra.rate, cache) if noise else None,
+        noise=load_sounds(read_corpora(noise).test_part(), spectra.rate, cache) if noise else None,
         snr_range_db=(snr_db, snr_db),
     )
     scores = []

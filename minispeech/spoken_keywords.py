@@ -27,7 +27,7 @@ from .data.reading import Listener, align
 from .errors import InputError, say, warn
 from .models.diffspeech import FastSpeech
 from .text import Tokenizer
-from .text.phonemes import STRESSES, VOWELS, nearest_phonemes
+from .text.phonemes import STRESSES, VOWELS, in_phonemes
 from .text.pronounce import MARKS
 from .vocode import Vocoder
 
@@ -81,7 +81,7 @@ def add_spoken(
             words = transcribe(recordings)
         else:
             words = pronounce(keyword, language, lexicon)
-        words = list(map(voices.nearest, words))
+        words = [in_phonemes(word, voices.symbols) for word in words]
         spelt = dict.fromkeys(f"/{''.join(word)}/" for word in words)
         say(f"{keyword!r}: listening for {shorten(', '.join(spelt), LISTED_CHARACTERS)}")
 
@@ -123,12 +123,8 @@ class Voices:
         state = checkpoint.load(VOICES)
         self._model = checkpoint.build_model(FastSpeech, state, VOICES)
         self._vocoder = Vocoder()
-        self._symbols = state["config"]["symbols"]
+        self.symbols = state["config"]["symbols"]
         self._speakers = state["config"]["speakers"]
-
-    def nearest(self, word: Word) -> Word:
-        """The word in the sounds that the voices have."""
-        return [own for symbol in word for own in nearest_phonemes(symbol, self._symbols) or ()]
 
     def clips(self, words: list[Word], kind: str, cache: Path | None) -> Clips:
         """Of these pronunciations, either kind of CLIPS."""
@@ -155,7 +151,7 @@ class Voices:
             return word[half:] if rng.integers(2) else word[: half + 1]
         count = math.ceil(rng.uniform(*CHANGED_SHARE) * len(word))
         start = np.clip(rng.integers(len(word)) - count // 2, 0, len(word) - count)
-        others = [symbol for symbol in self._symbols if symbol[0].isalpha() and symbol not in word]
+        others = [symbol for symbol in self.symbols if symbol[0].isalpha() and symbol not in word]
         changed = [
             rng.choice([other for other in others if is_vowel(other) == is_vowel(symbol)])
             for symbol in word[start : start + count]
@@ -167,7 +163,7 @@ class Voices:
         first, second = rng.integers(len(NEIGHBOURS), size=2)
         before = ["<s>", *NEIGHBOURS[first], " "] if rng.random() < NEIGHBOUR_CHANCE else ["<s>"]
         after = [" ", *NEIGHBOURS[second]] if rng.random() < NEIGHBOUR_CHANCE else []
-        tokens = torch.tensor([[*map(self._symbols.index, [*before, *word, *after, ".", "</s>"])]])  # (1, N)
+        tokens = torch.tensor([[*map(self.symbols.index, [*before, *word, *after, ".", "</s>"])]])  # (1, N)
 
         speeds = rng.uniform(*SPEEDS) * rng.lognormal(0, LENGTH_SPREAD, tokens.shape[1])
         speeds[1] *= FIRST_SPEED

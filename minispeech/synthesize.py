@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,7 +24,7 @@ from .models.tacotron import Tacotron2
 from .text import Tokenizer, prose
 from .text.lexicon import read_lexicon
 from .text.tokenizer import speakable
-from .vocode import choose_vocoder
+from .vocode import cents_apart, choose_vocoder, means
 
 MODELS: dict[str, Any] = {"fastspeech": FastSpeech, "diffspeech": DiffSpeech, "tacotron": Tacotron2}
 NOTHING = "nothing to say; write words in the model's symbols"
@@ -230,23 +229,20 @@ def evaluate(synthesizer: Synthesizer, data: str | Path, cache: str | Path | Non
     clips = tts.load(corpus.test_part(), settings, synthesizer.tokenizer, cache)
     clips = clips.where(lambda u: synthesizer.can_say(u.text))
     to_natural_log = math.log(settings.log_base)
-    scores = defaultdict(list)
-    mels: dict[int, np.ndarray] = {}
-    for speaker, indices in clips.groups(lambda u: u.speaker).items():
-        name = (speaker or corpus.root.resolve().name) if len(synthesizer.speakers) > 1 else None
-        mels.update(zip(indices, synthesizer.mels([clips.utterances[i].text for i in indices], name), strict=True))
-    for index, mel in mels.items():
-        real = clips[index].astype(float)  # (frames, mels + 1)
+    rows = []
+    for u, frames in zip(clips.utterances, clips, strict=True):
+        speaker = (u.speaker or corpus.root.resolve().name) if len(synthesizer.speakers) > 1 else None
+        (mel,) = synthesizer.mels([u.text], speaker)
+        real = frames.astype(float)  # (frames, mels + 1)
         real_mel = real[:, :-1]
         distortion, path = mel_cepstral_distortion(mel * to_natural_log, real_mel * to_natural_log)
-        scores["mcd_db"].append(distortion)
-        scores["length_error_percent"].append(100 * abs(len(mel) / len(real) - 1))
-        scores["variance_ratio"].append(mel.var(0).mean() / real_mel.var(0).mean())
-
         spoken_frames, real_frames = path.T
-        spoken_hz = pitch(synthesizer.vocode(mel), settings).numpy()[spoken_frames]
-        real_hz = real[real_frames, -1]
-        voiced = spoken_hz * real_hz > 0
-        scores["pitch_error_cents"] += list(1200 * abs(np.log2(spoken_hz[voiced] / real_hz[voiced])))
-    means = {name: float(np.mean(values)) if values else None for name, values in scores.items()}
-    return means | {"utterances": len(clips)}
+        spoken_hz = pitch(synthesizer.vocode(mel), settings)[spoken_frames.copy()]
+        scores = dict(
+            mcd_db=distortion,
+            length_error_percent=100 * abs(len(mel) / len(real) - 1),
+            variance_ratio=mel.var(0).mean() / real_mel.var(0).mean(),
+            pitch_error_cents=cents_apart(spoken_hz, torch.tensor(real[real_frames, -1])),
+        )
+        rows.append(scores)
+    return means(rows) | {"utterances": len(clips)}

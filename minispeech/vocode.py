@@ -250,9 +250,9 @@ def cents_apart(made_hz: Tensor, true_hz: Tensor) -> Tensor:
     return 1200 * ratios.log2().abs()
 
 
-def means(rows: list[dict[str, Tensor]]) -> dict[str, float | None]:
+def means(rows: list[dict[str, Any]]) -> dict[str, float | None]:
     """The mean of all the values under each name, or None where there are none."""
-    columns = {name: torch.hstack([row[name] for row in rows]) for name in rows[0]}
+    columns = {name: np.hstack([row[name] for row in rows]) for name in rows[0]}
     return {name: values.mean().item() if len(values) else None for name, values in columns.items()}
 
 

@@ -66,8 +66,8 @@ def test_pitch_follows_the_speed(speed):
     expected = tone(0.01 * speed, samples)
     np.testing.assert_allclose(augment.stretch(torch.tensor(wave), samples), expected, atol=1e-6)
     rough = augment.at_speed(wave, speed)
-    assert samples - 2 <= len(rough) <= samples
-    np.testing.assert_allclose(rough, expected[: len(rough)], atol=1e-3)
+    assert len(rough) == samples
+    np.testing.assert_allclose(rough[:-1], expected[:-1], atol=0.01)  # it lies up to an eighth of a sample aside
 
 
 def test_crops_reach_both_ends_and_keep_a_short_clip(rng):
@@ -77,17 +77,11 @@ def test_crops_reach_both_ends_and_keep_a_short_clip(rng):
 
 def test_noise_lies_at_its_snr_and_a_pause_is_not_raised(rng):
     speech = torch.randn(40, 4000) * torch.rand(40, 1)
-    noise = augment.at_snr(augment.coloured_noise(40, 4000, rng), speech, (5, 15), rng)
+    noise = augment.at_snr(torch.randn(40, 4000), speech, (5, 15), rng)
     snr_db = 20 * (speech.std(1) / noise.std(1)).log10()
     assert 5 <= snr_db.min() < 7 and 13 < snr_db.max() <= 15
     pause = augment.at_snr(1e-6 * torch.randn(40, 4000), speech, (0, 0), rng, min_rms=1e-3)
     np.testing.assert_allclose(pause.std(1) / speech.std(1), 1e-3, rtol=0.1)
-
-
-def test_noise_ranges_from_white_to_brown(rng):
-    hz, density = scipy.signal.welch(augment.coloured_noise(60, RATE, rng).numpy(), RATE)
-    slopes = np.polyfit(np.log(hz[32:-1]), np.log(density[:, 32:-1]).T, 1)[0]
-    assert -2.1 < slopes.min() < -1.7 and -0.3 < slopes.max() < 0.1
 
 
 def test_microphone_responses_are_smooth_and_centred(rng):

@@ -69,7 +69,7 @@ def test_the_loss_gives_upstreams_on_its_draw(shared, monkeypatch):
 def test_the_encoder_gives_upstreams_outputs(shared):
     model = cpc.Encoder(channels=32, n_codes=16, z_dim=8, c_dim=12, revive=False)
     v = upstream_vectors(shared, "cpc", model)
-    ours = [torch.cat(features([v["wave"].numpy()], "upstream")).T[None], *model.encode(v["mel"])]
+    ours = [features([v["wave"].numpy()], "upstream").T[None], *model.encode(v["mel"])]
     ours += [*model(v["mel"])[2:], model.quantizer.embedding]
     names = ["mel", "z", "c", "units", "vq_loss", "perplexity", "embedding_after_step"]
     close(ours, [v[name] for name in names], atol=1e-4, rtol=0, check_dtype=False)
@@ -102,7 +102,7 @@ def test_upstreams_features_match_librosa(speech):
     settings = dict(sr=16000, n_fft=2048, n_mels=80, hop_length=160, win_length=400, fmin=50, pad_mode="reflect")
     mel = librosa.feature.melspectrogram(y=np.r_[wave[0], wave[1:] - 0.97 * wave[:-1]], power=1, **settings)
     expected = librosa.amplitude_to_db(mel, top_db=80).T / 80 + 1
-    np.testing.assert_allclose(torch.cat(features([speech], "upstream")), expected, atol=1e-3)
+    np.testing.assert_allclose(features([speech], "upstream"), expected, atol=1e-3)
 
 
 def test_the_quantizer_matches_its_formulas():

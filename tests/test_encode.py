@@ -19,7 +19,7 @@ from minispeech.synthesize import Synthesizer
 def test_long_files_give_the_units_of_one_pass(trained, speech, samples):
     encoder, wave = UnitEncoder(trained("cpc")), np.resize(speech, samples)
     result = encoder.stream(np.array_split(wave, 5), 16000, context=True)
-    _, context, units = encoder._model.encode(torch.cat(cpc.features([wave], "normalised")).T[None])
+    _, context, units = encoder._model.encode(cpc.features([wave], "normalised").T[None])
     np.testing.assert_array_equal(result.units, units[0])
     np.testing.assert_allclose(result.context, context[0], atol=1e-5)
 
@@ -83,7 +83,8 @@ def test_batches_group_speakers_and_an_epoch_covers_the_audio(corpus):
             return np.full((self.lengths[index], 40), int(self.utterances[index].speaker[1:]))
 
     source = cpc.CPCBatches(clips := cpc.load(read_corpus(corpus), "normalised"), 3, 2, 48)
-    source.clips.__class__ = Marked
+    for own in source.voices:
+        own.__class__ = Marked
     voices = source.batch(0, 0, 0, np.random.default_rng(0))[:, 0, 0].view(3, 2)
     assert torch.equal(voices[:, 0], voices[:, 1]) and len(voices.unique()) > 1
     assert 0 <= len(source) * 3 * 2 * 48 - clips.lengths.sum() < 3 * 2 * 48

@@ -218,7 +218,7 @@ def test_training_at_another_rate_in_noise_and_rooms(corpus, tmp_path, capsys, m
     run = train("dcnet", corpus, tmp_path / "run", "--steps", 1, "--rate", 16000, "--noise", noise, "--reverb", 0.5)
     separator = Separator(run / "best.pt")
     assert separator.rate == 16000 and sf.info(run / "samples/mixture_s1.wav").samplerate == 16000
-    loud, faint = (evaluate(separator, corpus, count=2, noise=noise, snr_db=db, reverb=1) for db in (-10, 40))
+    loud, faint = (evaluate(separator, corpus, count=2, noise=[noise], snr_db=db, reverb=1) for db in (-10, 40))
     assert 15 < loud["ideal_binary_mask_si_sdri"] < faint["ideal_binary_mask_si_sdri"] - 10
     assert "warning" not in capsys.readouterr().err
 

@@ -75,7 +75,7 @@ def test_what_cannot_be_learnt_from_text_is_refused(tmp_path, capsys, flags, cau
 
 def test_the_voices_have_every_variant_and_neighbour(voices):
     sounds = " ".join([*spoken_keywords.VARIANTS.values(), *sum(spoken_keywords.NEIGHBOURS, [])]).replace("+", " ")
-    assert voices.nearest(sounds.split()) == sounds.split()
+    assert set(sounds.split()) <= set(voices.symbols)
 
 
 def test_a_near_miss_is_half_of_the_word_or_differs_in_a_run_of_sounds(voices):

@@ -3,7 +3,6 @@
 All that is random is drawn from the caller's `rng`, so a batch can be made again. Waves are (..., samples).
 """
 
-import functools
 import math
 from collections.abc import Sequence
 
@@ -117,24 +116,10 @@ def stretch(waves: Tensor, samples: int) -> Tensor:
     return torch.fft.irfft(spectra, samples, norm="forward")
 
 
-@functools.lru_cache(maxsize=128)
-def _read_positions(percent: int, count: int) -> tuple[Tensor, Tensor]:
-    """Where each of `count` output samples lies in the input: the sample before it, and the fraction beyond that."""
-    hundredths = torch.arange(count, dtype=torch.int32) * percent
-    return hundredths // 100, hundredths % 100 / 100
-
-
 def at_speed(wave: np.ndarray, speed: float) -> np.ndarray:
     """One wave of any length, played `speed` times as fast. Linear interpolation is rougher than `stretch`."""
-    samples = torch.tensor(wave).float()
-    percent = math.ceil(100 * speed)  # whole percents let the positions be reused
-    if percent == 100:
-        return samples.numpy()
-    count = (len(wave) - 1) * 100 // percent
-    whole, fraction = _read_positions(percent, 2 ** max(count.bit_length(), 16))
-    before = samples.index_select(0, whole[:count])
-    after = samples[1:].index_select(0, whole[:count])
-    return before.lerp_(after, fraction[:count]).numpy()
+    samples = torch.tensor(wave).float().view(1, 1, -1)
+    return F.interpolate(samples, round(len(wave) / speed), mode="linear").numpy().ravel()
 
 
 def random_crop(clip: np.ndarray, samples: int, rng: np.random.Generator) -> np.ndarray:
@@ -146,14 +131,6 @@ def random_crop(clip: np.ndarray, samples: int, rng: np.random.Generator) -> np.
 def random_gain(range_db: tuple[float, float], rng: np.random.Generator, shape: tuple[int, ...] = ()) -> np.ndarray:
     """Factors of amplitude, uniform in decibels. Dividing by one puts a sound that far below another."""
     return np.asarray(10 ** (rng.uniform(*range_db, shape) / 20), np.float32)
-
-
-def coloured_noise(count: int, samples: int, rng: np.random.Generator) -> Tensor:
-    """(count, samples) at no set level, each of a random colour between white and brown."""
-    hz = torch.linspace(1, 80, samples // 2 + 1)  # in hundreds; from 0, brown noise would be all rumble
-    white = torch.from_numpy(rng.standard_normal((count, len(hz), 2), np.float32))
-    slopes = torch.from_numpy(rng.random((count, 1), np.float32))
-    return torch.fft.irfft(torch.view_as_complex(white) * torch.exp(-slopes * hz.log()), samples)
 
 
 def at_snr(

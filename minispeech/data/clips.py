@@ -5,7 +5,7 @@ import hashlib
 import sys
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -61,6 +61,10 @@ class Clips:
     def select(self, indices: Collection[int]) -> "Clips":
         """The clips at these indices, in this order."""
         return Clips([self.utterances[i] for i in indices], [self._places[i] for i in indices])
+
+    def draw(self, rng: np.random.Generator, count: int | None = None) -> Any:
+        """A random index, or `count` of them. A clip's chance follows its length."""
+        return rng.choice(len(self), count, p=self.lengths / self.lengths.sum())
 
     def where(self, wanted: Callable[[Utterance], bool]) -> "Clips":
         """The clips whose utterance is wanted."""
@@ -121,13 +125,16 @@ def hold_out(
     key: Callable[[Utterance], str] = lambda u: u.name,
     at_least: int = 1,
     at_most: int = sys.maxsize,
+    given: Clips | None = None,
 ) -> tuple[Clips, Clips]:
-    """(training, validation): the corpus's own split, or else a `share` of the groups that `key` makes.
+    """(training, validation): the latter as `given`, or the corpus's own split, or a `share` of the groups of `key`.
 
     Where a long recording would make that far too much, validation is the end of each long recording instead.
     A test split is left out of both. The choice depends on names alone, not on the seed.
     """
     clips = clips.trainable()
+    if given:
+        return clips, given
     train = clips.where(lambda u: u.split != "valid")
     valid = clips.where(lambda u: u.split == "valid")
     if train and valid:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -35,33 +34,22 @@ SNR_RANGE_DB = (10, 35)  # of the speech over `noise`
 SHORT_SHARE = 0.1  # crops shrink until no more than this share of the audio is in shorter clips
 
 
-def features(waves: Iterable[np.ndarray], kind: str) -> list[Tensor]:
-    """Blocks of a mono 16 kHz wave -> blocks (frames, mels).
-
-    Both kinds depend on the whole recording. They are finished in place, so that a long one is held only once.
-    """
+def features(waves: Iterable[np.ndarray], kind: str) -> Tensor:
+    """Blocks of a mono 16 kHz wave -> (frames, mels). Both kinds depend on the whole recording."""
     if kind == "upstream":
         return _upstream_features(waves)
-    return standardise(list(log_mel_stream(waves, FEATURES[kind])))
+    return standardise(torch.cat([*log_mel_stream(waves, FEATURES[kind])]))
 
 
-def standardise(blocks: list[Tensor]) -> list[Tensor]:
-    """Standardise each bin of one recording's log mels (frames, mels) in place: that takes out level and channel."""
-    floor = max(block.max() for block in blocks) - math.log(10**DECADES)
-    for block in blocks:
-        block.clamp_(min=floor)
-
-    n_frames = sum(map(len, blocks))
-    mean = sum(block.sum(0, dtype=torch.float64) for block in blocks) / n_frames
-    for block in blocks:
-        block -= mean
-    variance: Any = sum(block.square().sum(0) for block in blocks) / n_frames
-    for block in blocks:
-        block /= variance.sqrt().clamp(min=MIN_STD)
-    return blocks
+def standardise(mel: Tensor) -> Tensor:
+    """Standardise each bin of one recording's log mel (frames, mels) in place: that takes out level and channel."""
+    mel.clamp_(min=mel.max() - math.log(10**DECADES))
+    std, mean = torch.std_mean(mel, 0, correction=0)
+    mel -= mean
+    return mel.div_(std.clamp(min=MIN_STD))
 
 
-def _upstream_features(waves: Iterable[np.ndarray]) -> list[Tensor]:
+def _upstream_features(waves: Iterable[np.ndarray]) -> Tensor:
     """VectorQuantizedCPC's features: dB / 80 + 1, of the wave at a fixed peak and after pre-emphasis."""
     peak = 1e-5  # not zero, for silence
 
@@ -75,16 +63,10 @@ def _upstream_features(waves: Iterable[np.ndarray]) -> list[Tensor]:
             last_sample = joined[-1:]
 
     # The peak is known only at the end, so the wave's gain is added to its logarithm.
-    blocks = list(log_mel_stream(emphasised(), FEATURES["upstream"]))
-    log_gain = math.log10(UPSTREAM_PEAK / peak)
-    loudest = max(block.max().item() for block in blocks) + log_gain
-    floor = max(loudest - DECADES, UPSTREAM_FLOOR)
-    for block in blocks:
-        block += log_gain
-        block.clamp_(min=floor)
-        block /= DECADES
-        block += 1
-    return blocks
+    mel = torch.cat([*log_mel_stream(emphasised(), FEATURES["upstream"])])
+    mel += math.log10(UPSTREAM_PEAK / peak)
+    floor = max(mel.max().item() - DECADES, UPSTREAM_FLOOR)
+    return mel.clamp_(min=floor) / DECADES + 1
 
 
 def load(corpus: Corpus, kind: str, folder: Path | None = None, noise: Corpus | None = None) -> Clips:
@@ -102,7 +84,7 @@ def load(corpus: Corpus, kind: str, folder: Path | None = None, noise: Corpus | 
             waves = [read_sound(utterance, RATE)]
             if noise:
                 waves.append(in_noise(waves[0], noises, np.random.default_rng([*utterance.name.encode()])))
-            return np.hstack([np.concatenate(features([wave], kind)) for wave in waves])
+            return np.hstack([features([wave], kind) for wave in waves])
         if kind != "upstream" or noise:
             raise InputError(f"{utterance.path}: a dump holds upstream's features; add --features upstream, no --noise")
         return read_dump(utterance.path, FEATURES[kind].n_mels, mel_axis=0)
@@ -113,7 +95,7 @@ def load(corpus: Corpus, kind: str, folder: Path | None = None, noise: Corpus | 
 def in_noise(wave: np.ndarray, noises: Clips, rng: np.random.Generator) -> np.ndarray:
     """The wave over a random stretch of a random noise, which is repeated if it is too short."""
     clip = noises[rng.integers(len(noises))]
-    noise = clip.take(rng.integers(len(clip)) + np.arange(len(wave)), mode="wrap").astype(np.float32)
+    noise = np.resize(np.roll(clip, rng.integers(len(clip))), wave.shape).astype(np.float32)
     level = wave.std() / 10 ** (rng.uniform(*SNR_RANGE_DB) / 20)
     return wave + level * noise / (noise.std() + 1e-9)
 
@@ -126,7 +108,6 @@ class CPCBatches:
     """
 
     def __init__(self, clips: Clips, n_speakers: int, n_crops: int, frames: int, max_batches: int = 10**9) -> None:
-        self.clips = clips
         self.n_speakers = n_speakers
         self.n_crops = n_crops
 
@@ -136,10 +117,9 @@ class CPCBatches:
         self.frames = frames // 2 * 2  # even, since two frames make a unit
         self.n_batches = min(math.ceil(lengths.sum() / (n_speakers * n_crops * self.frames)), max_batches)
 
-        # For each speaker: their clips, where each would end if they were joined, and their share of the audio.
-        self.voices = list(clips.groups(voice).values())
-        self.ends = [clips.lengths[indices].cumsum() for indices in self.voices]
-        self.shares = [ends[-1] for ends in self.ends] / lengths.sum()
+        # For each speaker: their clips, and their share of the audio.
+        self.voices = [*map(clips.select, clips.groups(voice).values())]
+        self.shares = [own.lengths.sum() for own in self.voices] / lengths.sum()
 
     def __len__(self) -> int:
         return self.n_batches
@@ -148,15 +128,10 @@ class CPCBatches:
         """One batch, with each speaker's crops adjacent. It depends on `rng` alone."""
         crops = []
         for speaker in rng.choice(len(self.voices), self.n_speakers, p=self.shares).repeat(self.n_crops):
-            mel = self._draw_clip(speaker, rng)
+            own = self.voices[speaker]
+            mel = own[own.draw(rng)]
             while len(mel) < self.frames:
-                mel = np.concatenate([mel, self._draw_clip(speaker, rng)])
+                mel = np.concatenate([mel, own[own.draw(rng)]])
             start = rng.integers(len(mel) - self.frames + 1)
             crops.append(mel[start : start + self.frames])
         return torch.tensor(np.stack(crops), dtype=torch.float32).mT
-
-    def _draw_clip(self, speaker: np.integer, rng: np.random.Generator) -> np.ndarray:
-        """Draw a frame and take the clip that it falls in, so that a clip's chance follows its length."""
-        ends = self.ends[speaker]
-        place = np.searchsorted(ends, rng.integers(ends[-1]), side="right")
-        return self.clips[self.voices[speaker][place]]

@@ -159,10 +159,10 @@ def speakers(clips: Clips, at_least: int) -> list[list[int]]:
     return groups
 
 
-def split(clips: Clips, n_speakers: int) -> tuple[Clips, Clips]:
-    """(training, validation). Validation has speakers of its own, unless there are too few to spare any."""
-    if clips.first.sources:
-        return hold_out(clips, VALID_SHARE, at_most=500)
+def split(clips: Clips, n_speakers: int, given: Clips | None = None) -> tuple[Clips, Clips]:
+    """(training, validation). Unless it is `given`, validation has speakers of its own, if any can be spared."""
+    if given or clips.first.sources:
+        return hold_out(clips, VALID_SHARE, at_most=500, given=given)
     groups = speakers(clips, n_speakers)
     valid = clips.select([index for indices in groups for index in indices[1::25]])  # 4% of each speaker's recordings
     has_splits = any(u.split for u in clips.utterances)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from .. import audio
-from ..checkpoint import lock, replacing
+from ..checkpoint import lock
 from ..features import istft, stft
 
 RATE = 16000
@@ -75,7 +75,6 @@ def write(folder: Path, phrases: int = 40, keywords: int = 10) -> Path:
             for index, text in enumerate([KEYWORD] * keywords + texts):
                 audio.write(folder / f"{voice}/wavs/{index:03d}.wav", speak(text, voice, rng), RATE)
                 lines += f"{index:03d}|{text}\n"
-            with replacing(folder / f"{voice}/metadata.csv") as temporary:
-                temporary.write_text(lines)
+            (folder / f"{voice}/metadata.csv").write_text(lines)
         last_file.write_text("Synthetic speech, made by minispeech.data.demo.\n")
     return folder

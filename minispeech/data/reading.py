@@ -26,7 +26,7 @@ from ..errors import InputError, read_lines, warn
 from ..features import log_mel_stream
 from ..models.dfsmn import DFSMN
 from ..text import Tokenizer, prose
-from ..text.phonemes import nearest_phonemes
+from ..text.phonemes import in_phonemes
 from .corpus import Corpus, Utterance
 from .kws.frontend import FEATURES, stack_mels
 
@@ -65,8 +65,7 @@ class Listener:
 
     def spell(self, text: str) -> list[int]:
         """The classes (N,) that sound most like a text."""
-        sounds = (nearest_phonemes(symbol, self.symbols) or [] for symbol in self._tokenizer.split(text))
-        return [self.symbols.index(phoneme) for sound in sounds for phoneme in sound]
+        return [*map(self.symbols.index, in_phonemes(self._tokenizer.split(text), self.symbols))]
 
     def hear(self, u: Utterance) -> tuple[np.ndarray, np.ndarray]:
         """The log odds (C, T) that each phoneme begins at each frame, and the frames' levels (T,), with margins."""

@@ -195,20 +195,16 @@ class SentenceBatches:
             if size * frames > max_frames and size > 1:
                 self._edges.append(index)
         self._edges.append(len(clips))
-        self._epoch = 0
-        self._order = np.argsort(clips.lengths, kind="stable")
 
     def __len__(self) -> int:
         return len(self._edges) - 1
 
     def batch(self, index: int, epoch: int, progress: float, rng: np.random.Generator) -> SentenceBatch:
         """Batch `index` of an epoch. Nothing else decides what is in it."""
-        if epoch != self._epoch:  # slightly blurred lengths sort differently each time
-            blur = np.random.default_rng(epoch).uniform(-LENGTH_BLUR, LENGTH_BLUR, len(self.clips)) * bool(epoch)
-            self._order = np.argsort(self.clips.lengths * (1 + blur), kind="stable")
-            self._epoch = epoch
+        blur = np.random.default_rng(epoch).uniform(-LENGTH_BLUR, LENGTH_BLUR, len(self.clips))
+        order = np.argsort(self.clips.lengths * (1 + blur))  # slightly blurred lengths sort differently in each epoch
         items = []
-        for member in self._order[self._edges[index] : self._edges[index + 1]]:
+        for member in order[self._edges[index] : self._edges[index + 1]]:
             speaker = self._speakers.index(self.clips.utterances[member].speaker)
             items.append((self._tokens[member], self.clips[member].astype(np.float32), speaker))
         tokens, token_lengths, frames, lengths, stops, speakers = collate(items, self.r)  # frames: (B, T, mels + 1)

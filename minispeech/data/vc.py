@@ -5,7 +5,6 @@ the voice from whatever the units still show of it.
 """
 
 from dataclasses import dataclass
-from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +18,7 @@ from ..models.cpc import Encoder
 from ..models.vc import Decoder
 from . import augment, cpc
 from .clips import Clips
+from .noise import synthetic_noise
 from .vocoder import FFT_GRAIN, Excerpts
 
 ROOMS = 64  # these and the noises are made once, so that a batch is only indexing and arithmetic on the device
@@ -82,7 +82,8 @@ class VCBatches(Excerpts):
             place_m = rng.uniform(*DISTANCE_M), 0
             responses += augment.random_room([place_m], rng.uniform(*RT60_S), self.settings.rate, rng)
         self.rooms = augment.room_spectra(responses, self.samples, self.device).squeeze(1)  # (rooms, bins)
-        self.noises = augment.coloured_noise(NOISES, 2 * self.samples, rng).to(self.device)
+        noises = [synthetic_noise(2 * self.samples, cpc.RATE, rng) for _ in range(NOISES)]
+        self.noises = torch.tensor(np.stack(noises), device=self.device)
 
     def choose(self, rng: np.random.Generator) -> np.ndarray:
         """Clips in groups of one speaker, so that `_features` has several excerpts of each to standardise over."""
@@ -102,11 +103,12 @@ class VCBatches(Excerpts):
     def _features(self, waves: Tensor, speakers: np.ndarray) -> Tensor:
         """(B, samples) -> the encoder's input (B, frames, bands)."""
         if self.kind == "upstream":
-            return torch.stack([torch.cat(cpc.features([wave], self.kind)) for wave in waves.numpy(force=True)])
+            return torch.stack([cpc.features([wave], self.kind) for wave in waves.numpy(force=True)])
         # In use, features are standardised over many seconds. Over one excerpt, that would take out its vowels' colour.
         mels = log_mel(waves, cpc.FEATURES[self.kind])
         for speaker in set(speakers):
-            cpc.standardise([*compress(mels, speakers == speaker)])
+            own = mels[speakers == speaker]
+            mels[speakers == speaker] = cpc.standardise(own.flatten(0, 1)).view_as(own)
         return mels
 
     def batch(self, index: int, epoch: int, progress: float, rng: np.random.Generator) -> VCBatch:

@@ -61,8 +61,8 @@ class Excerpts:
         return min(math.ceil(self.clips.lengths.sum() / batch_samples), self.max_batches)
 
     def choose(self, rng: np.random.Generator) -> np.ndarray:
-        """The clips (B,) of a batch. A clip's chance follows its length."""
-        return rng.choice(len(self.clips), self.batch_size, p=self.clips.lengths / self.clips.lengths.sum())
+        """The clips (B,) of a batch."""
+        return self.clips.draw(rng, self.batch_size)
 
     def draw(self, samples: int, rng: np.random.Generator) -> tuple[Tensor, Tensor, np.ndarray]:
         """Waves and their F0, each (B, samples), and which clips they are from. Silence follows a short one."""

@@ -9,7 +9,7 @@ import functools
 import re
 import threading
 import unicodedata
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 from ..errors import InputError, optional
@@ -170,3 +170,8 @@ def nearest_phonemes(symbol: str, known: Container[str]) -> list[str] | None:
         parts = [nearest_phonemes(letter, known) for letter in [stress + letters[0], *letters[1:]]]
         return [phoneme for part in parts for phoneme in part or ()] if all(parts) else None
     return _variant(stress, SIMILAR.get(sound, ""), known)
+
+
+def in_phonemes(symbols: Iterable[str], known: Container[str]) -> list[str]:
+    """A word or a sentence in the `known` symbols. A sound that is like none of them is dropped."""
+    return [own for symbol in symbols for own in nearest_phonemes(symbol, known) or ()]

@@ -3,8 +3,8 @@
 `align` makes a state the same sound in every positive. Loudness alone may take a click or an echo for part of the
 word, and equal parts of a hurried word and a drawn-out one hold different sounds.
 
-`transcribe` gives the phonemes of a keyword whose text is no guide. A quick or muffled recording is misheard, but each in
-its own way, and a detector that has learnt all the guesses misses fewer people than one that has learnt their vote.
+`transcribe` gives the phonemes of a keyword whose text is no guide. A quick or muffled recording is misheard, but each
+in its own way, and a detector that has learnt all the guesses misses fewer people than one that has learnt their vote.
 
 Axes: N clips, T their frames, R the frames of a template, W the width of the layer.
 """

@@ -90,8 +90,7 @@ def excerpt(corpora: Sequence[Clips], samples: int, speeds: Range, rng: Generato
     """At most `samples` of a random clip, at a random speed. A corpus's chance grows with the root of its length."""
     clips = choose({clips: clips.lengths.sum() ** 0.5 for clips in corpora}, rng)
     speed = rng.uniform(*speeds)
-    needed = int(samples * (speed + 0.01)) + 2  # the speed is rounded up, and interpolation looks one ahead
-    crop = random_crop(clips[rng.integers(len(clips))], needed, rng)
+    crop = random_crop(clips[rng.integers(len(clips))], math.ceil(samples * speed), rng)
     return at_speed(crop.ravel(), speed)[:samples]
 
 

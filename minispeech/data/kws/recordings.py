@@ -164,14 +164,12 @@ def add_bundled_negatives(train: Sounds, held: Sounds, keywords: Sequence[str], 
 
 def divide(clips: Clips, train: list[Clips], held: list[Clips], share: float, valid: Clips | None = None) -> None:
     """Append a `share` of `clips` to `held` and the rest to `train`. With `valid`, that is what is held out."""
-    if valid:
-        clips = clips.trainable()
-    elif len(clips) == 1:  # one long recording gives its end
+    if len(clips) == 1 and not valid:  # one long recording gives its end
         clips, valid = clips.cut(0, share)
     else:
         by_speaker = len({u.speaker for u in clips.utterances}) >= SPEAKERS_TO_HOLD_OUT_BY
         share = min(share, MAX_HELD_OUT / clips.lengths.sum())
-        clips, valid = hold_out(clips, share, lambda u: u.speaker if by_speaker else u.name)
+        clips, valid = hold_out(clips, share, lambda u: u.speaker if by_speaker else u.name, given=valid)
     train.append(clips)
     held.append(valid)
 
