@@ -1,30 +1,35 @@
 #!/bin/sh
-# Train one paper's own method, at its sizes, for minutes on a GPU: sh benchmarks/papers.sh METHOD DATA RUN [FLAG ...]
+# Train one paper's own method for half an hour on a CPU core: sh benchmarks/papers.sh METHOD DATA RUN [FLAG ...]
 #
-# DATA holds the corpora of docs/results.md. The papers train for days, so the schedules here are shorter, and the rates
-# and batches suit that. Both voices' models learn the 16 kHz mels, so that the shipped vocoder speaks for them.
+# DATA holds the corpora of docs/results.md. The papers train for days on a GPU, so the networks here are narrower, and
+# the rates and batches suit so short a run. Both voices' models learn the 16 kHz mels, which the shipped vocoder serves.
 set -eu
 method=$1 data=$2 run=$3
 shift 3
+short="--decay cosine --warmup-steps 100 --validate-every 500"
+voices="--language en-us --features 16k --batch-frames 1800 --optimizer soap --beta2 0.98 --lr 0.002"
 
 case $method in
 cpc)
-    set -- train_cpc.py --data "$data/librispeech/train" --minutes 10 --validate-every 2000 "$@" ;;
+    set -- train_cpc.py --data "$data/librispeech/train" $short --lr 0.001 --set channels=256 c_dim=128 "$@" ;;
 dcnet)
-    set -- train_dcnet.py --data "$data/librispeech/train" "$data/voices/train" --minutes 10 --validate-every 1000 \
-        --optimizer adam --lr 0.001 --decay cosine --warmup-steps 100 --batch-size 32 --seconds 1.6 --workers 3 "$@" ;;
+    set -- train_dcnet.py --data "$data/librispeech/train" "$data/voices/train" $short --optimizer adam --lr 0.002 \
+        --batch-size 8 --seconds 0.84 --set hidden=200 dropout=0 "$@" ;;
 tacotron)
-    set -- train_tts.py --model tacotron --data "$data/arctic/train" --language en-us --features 16k --minutes 18 \
-        --validate-every 300 --lr 0.001 --decay cosine --warmup-steps 50 "$@" ;;
+    set -- train_tts.py --model tacotron --data "$data/arctic/train" $short $voices --set r=3 embedding_width=192 \
+        encoder_width=192 speaker_width=16 prenet_width=128 decoder_width=256 attention_width=64 postnet_width=128 \
+        postnet_layers=3 dropout=0.3 "$@" ;;
 diffspeech)
-    set -- train_tts.py --model diffspeech --data "$data/arctic/train" --language en-us --features 16k --minutes 18 \
-        --validate-every 1000 --batch-frames 12000 --decay cosine --warmup-steps 300 --diffusion-share 0.75 "$@" ;;
+    set -- train_tts.py --model diffspeech --data "$data/arctic/train" $short $voices --diffusion-lr 0.002 \
+        --set width=128 hidden_width=192 encoder_layers=3 decoder_layers=2 predictor_width=64 predictor_dropout=0.1 \
+        denoiser_width=128 denoiser_layers=5 "$@" ;;
 dfsmn)
     set -- train_kws.py --data "$data/wake/train" --keywords computer "smart mirror" --noise "$data/noise/train" \
-        --negatives "$data/librispeech/train" "$data/commands/train" --minutes 10 --lr 0.001 --decay cosine \
-        --batch-size 32 --workers 5 "$@" ;;
+        --negatives "$data/librispeech/train" "$data/commands/train" --decay cosine --lr 0.002 "$@" ;;
 *)
     echo "$method: choose cpc, dcnet, tacotron, diffspeech or dfsmn" >&2
     exit 2 ;;
 esac
-exec python "$@" --preset paper --out "$run"
+script=$1
+shift
+exec python "$script" --preset paper --minutes 30 --out "$run" "$@"

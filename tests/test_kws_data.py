@@ -339,3 +339,11 @@ def test_noise_and_hard_negatives_that_are_given_twice_are_never_on_both_sides(c
     train, held = load_sounds(read_corpus(corpus), None, ["minami"], noise=noise, hard_negatives=[corpus])
     assert sum(map(len, train.noise + held.noise)) == 6 and train.hard_negatives
     assert not {u.path for u in train.utterances()} & {u.path for u in held.utterances()}
+
+
+def test_noise_that_lies_inside_the_data_is_not_also_speech(tmp_path):
+    for index in range(6):
+        write_with_pauses(tmp_path / f"minami/{index}.wav", [word(index)], 0.3)
+        audio.write(tmp_path / f"noise/{index}.wav", seeded(index).normal(0, 0.1, 8000), 16000)
+    train, held = load_sounds(read_corpus(tmp_path), None, ["minami"], noise=[tmp_path / "noise"])
+    assert len(paths(train.noise, held.noise)) == 6 and not paths(train.speech, held.speech)

@@ -6,7 +6,7 @@ import pytest
 
 from minispeech.errors import InputError
 from minispeech.text import Tokenizer, normalize, phonemes, prose, tokenizer
-from minispeech.text.lexicon import parse_lexicon, read_lexicon
+from minispeech.text.lexicon import read_lexicon
 from minispeech.text.tokenizer import SPECIAL
 
 PANGRAM = "The quick brown fox jumps over the lazy dog, and a shy boy thinks of his huge yellow garage."
@@ -235,12 +235,17 @@ def test_refusals(monkeypatch):
 # The lexicon
 
 
-def test_a_lexicon_file():
+def lexicon_of(lines, folder):
+    (folder / "f").write_text("\n".join(lines), "utf-8")
+    return read_lexicon(folder / "f")
+
+
+def test_a_lexicon_file(tmp_path):
     lines = ["# names", "", "SQL  sequel", "New York\tnoo york", "C++ = see plus plus", "SQL sequel"]
-    assert parse_lexicon(lines, "f") == {"SQL": "sequel", "New York": "noo york", "C++": "see plus plus"}
+    assert lexicon_of(lines, tmp_path) == {"SQL": "sequel", "New York": "noo york", "C++": "see plus plus"}
     for bad, message in (["a b", "alone"], "f:2: 'alone' is not a word and"), (["a b", "a c"], "f:2: 'a' already"):
         with pytest.raises(InputError, match=message):
-            parse_lexicon(bad, "f")
+            lexicon_of(bad, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -255,9 +260,9 @@ def test_a_lexicon_as_people_write_it(line, tmp_path):
 @pytest.mark.parametrize(
     "line", ["SQL\tsequel\tchecked", "SQL  sequel  noun", "SQL sequel (db)", "Aoife /ˈiːfə/ Irish"]
 )
-def test_a_further_column_is_refused(line):
+def test_a_further_column_is_refused(line, tmp_path):
     with pytest.raises(InputError, match="f:1: .* write just those two"):
-        parse_lexicon([line], "f")
+        lexicon_of([line], tmp_path)
 
 
 def test_a_lexicon_replaces_whole_words():

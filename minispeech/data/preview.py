@@ -35,8 +35,7 @@ def write_preview(path: Path, clips: Clips, trim: Trim, count: int = 8) -> None:
     start_s = 0.0
     for index in chosen:
         wave, start, end = trim(index)
-        wave = wave.astype(np.float32)
-        wave *= PEAK / np.abs(wave).max()
+        wave = PEAK * wave.astype(np.float32) / abs(wave).max()
         sounds.append(np.pad(wave[start:end], (0, PAUSE)))
 
         picture = torch.stack([log_mel(wave, MEL)] * 3, 2)  # (frames, mels, RGB)

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ..errors import InputError, read_lines
@@ -32,26 +32,21 @@ def lower(text: str, dotless_i: bool = False) -> str:
     return text.replace("İ", "i").lower()
 
 
-def parse_lexicon(lines: Iterable[str], source: object) -> dict[str, str]:
-    """Lines of `word pronunciation`. In quotes, or before a tab, | or =, the word may be a phrase."""
+def read_lexicon(path: str | Path) -> dict[str, str]:
+    """A file of `word pronunciation` lines. In quotes, or before a tab, | or =, the word may be a phrase."""
     entries: dict[str, str] = {}
-    for number, line in enumerate(lines, 1):
+    for number, line in enumerate(read_lines(Path(path)), 1):
         line = COMMENT.sub("", line).strip()
         if not line or HEADER.fullmatch(line):
             continue
         entry = ENTRY.fullmatch(line)
         if not entry:
-            raise InputError(f"{source}:{number}: {line[:40]!r} is not a word and how to say it; write just those two")
+            raise InputError(f"{path}:{number}: {line[:40]!r} is not a word and how to say it; write just those two")
         *forms, _, said = map(tidy, entry.groups(""))
         word = "".join(forms)
         if entries.setdefault(word, said) != said:
-            raise InputError(f"{source}:{number}: {word!r} already has another pronunciation; keep one of the two")
+            raise InputError(f"{path}:{number}: {word!r} already has another pronunciation; keep one of the two")
     return entries
-
-
-def read_lexicon(path: str | Path) -> dict[str, str]:
-    """The words of a --lexicon file, each with its pronunciation."""
-    return parse_lexicon(read_lines(Path(path)), path)
 
 
 def _inside_word(text: str, index: int) -> bool:

@@ -98,8 +98,10 @@ def load_sounds(
     if len(set(map(plain, keywords)) - {""}) < len(keywords):
         raise InputError(f"--keywords {keywords}: each needs a name of its own")
     train, held = Sounds(), Sounds()
-    own = _load_labelled(data, keywords, cache) if data else {}
-    given = _load_labelled(valid, keywords, cache) if valid else {}
+    add_noise(train, held, data, noise, cache)
+    used = train.utterances() + held.utterances()  # audio that is given twice could be on both sides
+    own = _load_labelled(data, keywords, used, cache) if data else {}
+    given = _load_labelled(valid, keywords, used, cache) if valid else {}
     for keyword in keywords:
         if not data:
             train.positives.append(NO_CLIPS)
@@ -114,8 +116,7 @@ def load_sounds(
     elif "" in given:
         held.speech.append(given[""])
 
-    # Audio that is given twice could be on both sides.
-    used = [u for corpus in (data, valid) if corpus for u in corpus.utterances]
+    used += [u for corpus in (data, valid) if corpus for u in corpus.utterances]
     for corpus in map(read_corpus, negatives):
         others = [u for u, keyword in keywords_in(corpus, keywords).items() if not keyword]
         if not others:
@@ -123,7 +124,6 @@ def load_sounds(
         if new := apart_from(used, others):
             divide(load_whole(corpus, new, cache), train.speech, held.speech, HELD_OUT["speech"])
             used += new
-    add_noise(train, held, data, noise, cache)
     for corpus in map(read_corpus, hard_negatives):
         if new := apart_from(held.utterances(), corpus.utterances):
             train.hard_negatives.append(load_whole(corpus, new, cache).trainable())
@@ -242,15 +242,18 @@ def _read_labelled(utterance: Utterance) -> np.ndarray:
     return np.pad(wave, MARGIN)[start : end + 2 * MARGIN]
 
 
-def _load_labelled(corpus: Corpus, keywords: Sequence[str], cache: Path | None) -> dict[str, Clips]:
-    """The clips of each keyword that is there, and under "" those of other speech."""
+def _load_labelled(
+    corpus: Corpus, keywords: Sequence[str], noise: list[Utterance], cache: Path | None
+) -> dict[str, Clips]:
+    """The clips of each keyword that is there, and under "" those of other speech, which the `noise` is not."""
     found = keywords_in(corpus, keywords)
     if len(keywords) == 1 and is_unlabelled(corpus):
         found = dict.fromkeys(found, *keywords)
     # The reader takes a folder's name for both the word and the speaker.
     folders_are_words = any(keyword and plain(u.speaker) == plain(keyword) for u, keyword in found.items())
     utterances = []
-    for utterance, keyword in found.items():
+    for utterance in apart_from(noise, [*found]):
+        keyword = found[utterance]
         labelled = replace(utterance, label=keyword, speaker="" if folders_are_words else utterance.speaker)
         utterances += split_repeats(labelled) if keyword else [labelled]
     settings = {"task": "kws", "labels": [u.label for u in utterances]}
