@@ -113,7 +113,7 @@ def validate(trainer: Trainer, encoder: Encoder, criterion: CPCLoss, valid_set: 
 @clean_exit()
 def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
-    run = Run(args)
+    run = Run(args, fixed_shapes=True)
 
     # Data: crops of log mels, grouped by speaker.
     corpus, valid_corpus = run.corpora()

@@ -160,7 +160,7 @@ def validate(trainer: Trainer, separate: WindowSeparator, valid_set: Mixtures) -
 @clean_exit()
 def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
-    run = Run(args)
+    run = Run(args, fixed_shapes=True)
 
     # Data: mixtures and their sources, as spectra. Weights that we go on from keep their own frames.
     spectra = Spectra(**run.inherited["features"]) if run.start else SPECTRA[args.preset].at_rate(args.rate)

@@ -184,7 +184,7 @@ def validate(
 @clean_exit()
 def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
-    run = Run(args)
+    run = Run(args, fixed_shapes=True)
 
     # Data: scenes made on the fly, in which each frame is filler or one of the parts (states) of a keyword.
     # The demo corpus starts from the base's weights too, but is not speech that the base could align.

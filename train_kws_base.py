@@ -109,7 +109,7 @@ def validate(trainer: Trainer, model: DFSMN, valid_set: SentenceBatches, n_symbo
 @clean_exit()
 def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
-    run = Run(args)
+    run = Run(args, fixed_shapes=True)
 
     # Data: whole sentences, in the rooms and noise that keywords will be heard in. CTC alone must find where
     # each sound lies in that noise, and learns slowly. So the shipped base finds it in the clean recording.

@@ -80,7 +80,7 @@ def save_sample(trainer: Trainer, decoder: Decoder, batch: VCBatch, units: Tenso
 @clean_exit()
 def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
-    run = Run(args)
+    run = Run(args, fixed_shapes=True)
 
     # Encoder: it is frozen, and it stays in the checkpoint, which is then all that `convert` needs.
     encoder, encoder_config = find_encoder(args.units, run.start)

@@ -68,7 +68,7 @@ def validate(trainer: Trainer, model: SourceFilter, valid_set: VocoderBatches) -
 @clean_exit()
 def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
-    run = Run(args)
+    run = Run(args, fixed_shapes=True)
 
     # Data: excerpts with their mels, and with a pitch tracker's F0 to teach the pitch network.
     settings = MELS[args.features]

@@ -36,10 +36,10 @@ class Run:
     `start` is the checkpoint of the run that is being resumed, or else that of --init, or else None. A script may put
     shipped weights in `args.start` first, as train_kws.py does. `inherited` is the config of `start`, and `resuming`
     tells the first case from the others. `data_device` is where to make batches that are computed: a CUDA GPU, unless
-    workers make them.
+    workers make them. `fixed_shapes` says that batches come in few sizes, so that cuDNN can time its kernels on each.
     """
 
-    def __init__(self, args: argparse.Namespace) -> None:
+    def __init__(self, args: argparse.Namespace, *, fixed_shapes: bool = False) -> None:
         if not (args.monitor_mode or args.monitor.endswith(RISING + FALLING)):
             raise InputError(f"--monitor {args.monitor}: say which way is better, with --monitor-mode min or max")
         self._args = args
@@ -48,6 +48,7 @@ class Run:
         self.inherited: dict[str, Any] = args.start["config"] if args.start else {}
         device = pick_device(args.device)
         self.data_device = str(device) if device.type == "cuda" and not args.workers else "cpu"
+        torch.backends.cudnn.benchmark = fixed_shapes and not args.deterministic  # timings may pick other kernels
         torch.manual_seed(args.seed)
         torch.set_num_threads(max(torch.get_num_threads() - args.workers, 1))  # a thread without a core stalls the rest
 

@@ -176,3 +176,9 @@ def test_a_keyword_that_is_a_tuple_can_be_set_and_resumed(tmp_path):
             trainer.backward(model(x).sum())
             trainer.step()
     assert Run(parse(f"--out {tmp_path}")).model_config(Sized, {})["sizes"] == [2, 3]
+
+
+@pytest.mark.parametrize("fixed, flag, times", [(True, "", True), (True, "--deterministic", False), (False, "", False)])
+def test_cudnn_times_its_kernels_only_for_fixed_shapes_in_a_run_that_need_not_repeat(tmp_path, fixed, flag, times):
+    Run(parse(f"--out {tmp_path} {flag}"), fixed_shapes=fixed)
+    assert torch.backends.cudnn.benchmark == times
