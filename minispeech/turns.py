@@ -20,7 +20,9 @@ from .models.dcnet import find_centres
 BLOCK_PIECES = 18  # about a minute
 PRINT_REACH_S = 1.5  # voiceprints are averaged so far to each side, for clustering
 SPARE_CLUSTERS = 1  # beyond K, so that someone who says little is found; clusters of one voice are joined again
-SAME_VOICE = 0.58  # the cosine between voiceprints from which they are one person's, in quiet
+# The cosine between voiceprints from which they are one person's in quiet, by how often one begins or ends in a block.
+# People take turns, whereas a change of microphone or of manner comes once. So voices that alternate may be more alike.
+SAME_VOICE = ((3, 7), (0.58, 0.78))
 LEAST_VOICE = 0.003  # of the speech in a block: an output that has had less is still free
 SWITCH_COST_S = 0.15  # of speech that is clearly another's, which it takes to hand a solo over to them
 HANDOVER_REACHES_S = (0.25, 2.0)  # at a handover, which the separated sounds place best; and near one
@@ -75,7 +77,7 @@ class TurnTaker:
         # Who talks most in each frame, and how far that is from a change of speaker. Noise makes one person's
         # voiceprints less alike, so it takes more to tell two people apart there.
         speech_share = speech.sum() / energy.sum()
-        owners = self.find_owners(prints * solo, n_speakers, SAME_VOICE * speech_share)
+        owners = self.find_owners(prints * solo, n_speakers, speech_share)
         is_owner = np.eye(n_speakers)[:, owners]  # (K, T)
         past_handover, mid_turn = (
             np.interp(self.smooth(is_owner, reach_s).max(0), SETTLED_RANGE, (0, 1)) for reach_s in HANDOVER_REACHES_S
@@ -100,19 +102,22 @@ class TurnTaker:
         in_order = np.eye(n_speakers)[orders[chosen]].transpose(1, 2, 0)
         return ((1 - wholeness) * in_order + wholeness * is_owner[:, None]).astype(np.float32)
 
-    def find_owners(self, prints: np.ndarray, n_speakers: int, same_voice: float) -> list[int]:
+    def find_owners(self, prints: np.ndarray, n_speakers: int, speech_share: float) -> list[int]:
         """The output of the person who talks in each frame, by its voiceprint (V, T)."""
         nearby = self.smooth(prints, PRINT_REACH_S).T  # (T, V)
         lengths = norm(nearby, axis=1)
         centres = find_centres(torch.tensor(unit(nearby)), torch.tensor(lengths), n_speakers + SPARE_CLUSTERS, seed=0)
         costs = np.full(len(nearby), SWITCH_COST_S * self.frames_per_s * lengths.mean())
         members = viterbi(prints.T @ centres.numpy().T, costs, None)
-        clusters = np.eye(len(centres))[members].T @ prints.T
+        is_member = np.eye(len(centres))[members].T  # (clusters, T)
+        clusters = is_member @ prints.T
+        n_changes = np.count_nonzero(np.diff(is_member), 1)
+        limits = speech_share * np.interp(n_changes, *SAME_VOICE)
 
         # The largest cluster first: each joins the voice that it is like, or else takes the first free output.
         self.voices = voices = self.voices + np.zeros((n_speakers, len(prints)))
         least = LEAST_VOICE * lengths.sum()
-        for cluster in sorted(clusters, key=norm, reverse=True):
+        for cluster, same_voice in sorted(zip(clusters, limits, strict=True), key=lambda pair: -norm(pair[0])):
             likeness = np.where(norm(voices, axis=1) > least, unit(voices) @ unit(cluster), same_voice)
             voices[likeness.argmax()] += cluster
 

@@ -129,3 +129,13 @@ def test_pyannote_reads_who_spoke_when_in_a_conversation(said, tmp_path):
     assert found.labels() == ["s1", "s2"]
     whole = Timeline([reference.get_timeline().extent()])
     assert DiarizationErrorRate(collar=0.5)(reference, found, uem=whole) < 0.05
+
+
+@pytest.mark.parametrize("n_turns, n_people", [(2, 1), (12, 2)])
+def test_like_voices_are_two_people_if_they_take_turns_and_one_if_they_change_once(n_turns, n_people):
+    voices = np.array([[1, 0, 0], [0.7, 0.714, 0]])  # a cosine of 0.7
+    truth = np.arange(2400) * n_turns // 2400 % 2
+    prints = voices[truth].T + np.random.default_rng(0).normal(0, 0.1, (3, 2400))
+    owners = np.array(TurnTaker(384, 40, hard=False).find_owners(prints, 2, speech_share=1))
+    expected = truth * (n_people - 1)
+    assert max(np.mean(owners == expected), np.mean(owners != expected)) > 0.98
