@@ -67,7 +67,8 @@ def test_pitch_follows_the_speed(speed):
     np.testing.assert_allclose(augment.stretch(torch.tensor(wave), samples), expected, atol=1e-6)
     rough = augment.at_speed(wave, speed)
     assert len(rough) == samples
-    np.testing.assert_allclose(rough[:-1], expected[:-1], atol=0.01)  # it lies up to an eighth of a sample aside
+    centres = (np.arange(samples) + 0.5) * speed - 0.5  # where the middle of each new sample lies among the old
+    np.testing.assert_allclose(rough, np.sin(2 * np.pi * 0.01 * centres.clip(0, 3999)), atol=1e-3)
 
 
 def test_crops_reach_both_ends_and_keep_a_short_clip(rng):

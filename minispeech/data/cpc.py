@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..features import MelSettings, log_mel_stream
+from .augment import random_gain
 from .cache import cached, read_dump, read_sound
 from .clips import Clips, voice
 from .corpus import Corpus, Utterance
@@ -96,7 +97,7 @@ def in_noise(wave: np.ndarray, noises: Clips, rng: np.random.Generator) -> np.nd
     """The wave over a random stretch of a random noise, which is repeated if it is too short."""
     clip = noises[rng.integers(len(noises))]
     noise = np.resize(np.roll(clip, rng.integers(len(clip))), wave.shape).astype(np.float32)
-    level = wave.std() / 10 ** (rng.uniform(*SNR_RANGE_DB) / 20)
+    level = wave.std() / random_gain(SNR_RANGE_DB, rng)
     return wave + level * noise / (noise.std() + 1e-9)
 
 
