@@ -56,7 +56,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--false-alarms", type=flags.number(float, 1e-9, 1e6), default=1.0, help="an hour; sets the thresholds")
 
     add = parser.add_argument_group("keyword spotting").add_argument
-    stages = "such as hard.snr_db=-10,5 (default: as in docs/kws.md)"
+    stages = "such as hard.snr_db=-10,5 (default: STAGES in minispeech/data/kws/batches.py)"
     add("--hard-negatives", **corpora, help="false alarms from spot --save, for a tenth of the scenes (default: none)")
     add("--synthetic", **flags.SWITCH, default=True, help="with a base, the shipped voices say the keywords too")
     add("--from-scratch", action="store_true", help="start from random weights, not from the shipped base")

@@ -1,4 +1,15 @@
-"""Checkpoint files: saving them whole, loading them without running their code, and migrating old ones."""
+"""Checkpoint files: saving them whole, loading them without running their code, and migrating old ones.
+
+A checkpoint is a dict:
+  format              an older one is migrated, and a newer one refused
+  task, step          such as "cpc"; and the updates done
+  config              `model` (the constructor's keywords), `features`, names, and the digest of the data
+  flags               the run's, less those that are paths
+  model               the state dict, with the statistics of the features
+  rows                the names of the rows of speaker, symbol and keyword tensors
+  scores, extra       the validation made at this step, if any; and the script's own state, such as thresholds
+  optimizer, trainer  for resuming. Without these two, the file still serves the commands and --init.
+"""
 
 import contextlib
 import math

@@ -150,8 +150,9 @@ def _near_sound(wave: np.ndarray, settings: MelSettings, loudest: float) -> np.n
 def evaluate(converter: Converter, data: str | Path) -> dict[str, Any]:
     """Convert the first 30 s of each recording, into each voice in turn, and measure how much of it is kept.
 
-    `content_similarity` is the mean cosine between the decoder's inputs before and after. `pitch_error_cents` is the
-    distance from the melody that was asked for. Whether it sounds like the target takes a listener or a speaker model.
+    `content_similarity` is the mean cosine between the decoder's inputs before and after, so it ranks only converters
+    that share an encoder. `pitch_error_cents` is the distance from the melody that was asked for. Whether it sounds
+    like the target takes a listener or a speaker model.
     """
     rows = []
     for (_, wave), (target, speaker) in zip(openings(data, converter.settings), cycle(enumerate(converter.speakers))):

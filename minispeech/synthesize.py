@@ -223,7 +223,11 @@ def _at_even_level(wave: np.ndarray, hop: int) -> np.ndarray:
 
 
 def evaluate(synthesizer: Synthesizer, data: str | Path, cache: str | Path | None = None) -> dict[str, Any]:
-    """Speak the corpus's transcripts, and compare with its recordings under dynamic time warping."""
+    """Speak the corpus's transcripts, and compare with its recordings under dynamic time warping.
+
+    `mcd_db` is from cepstra 1 to 13 of the log mel, so it cannot be compared with WORLD's or SPTK's. The errors of
+    length and pitch are mean absolute ones. `variance_ratio` is the mel's variance over the recording's.
+    """
     settings = synthesizer.settings
     corpus = read_corpus(data)
     clips = tts.load(corpus.test_part(), settings, synthesizer.tokenizer, cache)

@@ -14,7 +14,12 @@
 
 A set is a list of batches, a DataLoader, or an object with `__len__` and `batch(index, epoch, progress, rng)` that
 draws only from `rng`. Resuming is exact because no random state is kept: each batch, and the dropout on it, is a
-function of (seed, epoch, position in the epoch).
+function of (seed, epoch, position in the epoch). A loader resumes exactly if it draws from the global generators.
+Tensors reach the device inside tuples, lists, dicts and anything with a `to` method.
+
+`continue` passes over a batch, and `break` ends the epoch. A GAN's update is `backward(d_loss, optimizer=d)`,
+`step(optimizer=d)`, `backward(g_loss, optimizer=g)`, `step()`. The Trainer averages gradients over ranks itself, so DDP
+is not needed. A signal during `held_out` saves the model as it is then, so validate averaged weights in a copy.
 
 Read the class from the top: first the loop's verbs, then one update, then the batches, then the run folder.
 """
@@ -65,7 +70,8 @@ class Trainer:
 
     `optimizer` may be a list, as for a GAN. `schedule` is a function from (updates done, share of the budget spent) to
     a multiplier of the rate, or a torch scheduler, which is stepped each `schedule_unit`; or a list with one for each
-    optimiser. The attribute `extra` is a dict for the script's own state, saved and restored.
+    optimiser. The attribute `extra` is a dict for the script's own state, saved and restored; an array comes back as a
+    tensor on the CPU. Parameters outside the model are trained and saved too, but the script puts them on the device.
     """
 
     def __init__(

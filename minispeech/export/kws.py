@@ -1,4 +1,23 @@
-"""The keyword model as a streaming ONNX graph. docs/spot.md describes its inputs and outputs."""
+"""The keyword model as a streaming ONNX graph.
+
+The inputs `cache_N` are zeros at first, and then the last call's `next_cache_N`. The metadata `minispeech` is JSON,
+with the keywords, thresholds, delays and mel settings.
+
+From audio:
+  in   samples         (640, channels), from -1 to 1, at 16 kHz
+       length          (1,), a float: how many are audio. At the end, pad the last block, and send `delay_blocks` more
+                       of length 0.
+       thresholds      (keywords,)
+  out  scores          (keywords,), `delay_blocks` late
+       keyword         (1,): the index of the keyword that fires, or -1
+       seconds_ago     (2,): its start and end, before this block's end
+
+The network alone:
+  in   features        (frames, channels, 120). Frame t is the uncentred log mels 2t to 2t + 2.
+       real            (frames,) ones. At the end, send `delay_rows` more frames with zeros.
+  out  log_posteriors  (frames, classes), `delay_rows` late. Class 0 is filler, and state s of keyword k is
+                       1 + k · n_states + s.
+"""
 
 import json
 from dataclasses import asdict

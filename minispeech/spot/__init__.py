@@ -209,9 +209,12 @@ def _holds_single_words(corpus: Corpus) -> bool:
 
 
 def evaluate(detector: Detector, data: str | Path, *negatives: str | Path) -> dict[str, Any]:
-    """Misses and false alarms at the detector's thresholds and at a range of others; docs/spot.md has the keys.
+    """Misses and false alarms at the detector's thresholds and (`det`) at a range of others; by `keywords` too.
 
-    Audio is read in blocks, so a recording may be of any length.
+    `data` is read as in training, in blocks. Each repeat in a file is one of the `positives`, and a second event in one
+    is a false alarm. `accuracy_percent` and the counts `confusions[said][heard]` go by each one's likeliest keyword.
+    `training_files` counts unconverted copies of training recordings. Each `..._interval` is for 95%: Wilson's for a
+    share, and the exact Poisson one for a rate.
     """
     keywords = detector.keywords
     recordings = []
