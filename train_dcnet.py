@@ -212,7 +212,7 @@ def main(argv: list[str] | None = None) -> None:
             # Apart from that, the voiceprints learn to know each source again, through what is left of the noise.
             if model.voiceprints:
                 prints = model.voiceprints(heard_energy(batch.mixture, batch.sources, predicted.gains))
-                print_loss = voiceprint_loss(prints, model.voiceprints.memory)
+                print_loss = voiceprint_loss(prints)
                 trainer.log(print_loss=print_loss)
                 loss = loss + PRINT_WEIGHT * print_loss
 

@@ -2,7 +2,7 @@
 # Train one paper's own method for half an hour on a CPU core: sh benchmarks/papers.sh METHOD DATA RUN [FLAG ...]
 #
 # DATA holds the corpora of docs/results.md. The papers train for days on a GPU, so the networks here are narrower, and
-# the rates and batches suit so short a run. Both voices' models learn the 16 kHz mels, which the shipped vocoder serves.
+# the rates, batches and moving averages suit so short a run. Both voices' models learn the shipped vocoder's mels.
 set -eu
 method=$1 data=$2 run=$3
 shift 3
@@ -11,7 +11,7 @@ voices="--language en-us --features 16k --batch-frames 1800 --optimizer soap --b
 
 case $method in
 cpc)
-    set -- train_cpc.py --data "$data/librispeech/train" $short --lr 0.001 --set channels=256 c_dim=128 "$@" ;;
+    set -- train_cpc.py --data "$data/librispeech/train" $short --lr 0.001 --set channels=256 c_dim=128 decay=0.99 "$@" ;;
 dcnet)
     set -- train_dcnet.py --data "$data/librispeech/train" "$data/voices/train" $short --optimizer adam --lr 0.002 \
         --batch-size 8 --seconds 0.84 --set hidden=200 dropout=0 "$@" ;;

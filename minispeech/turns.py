@@ -29,9 +29,10 @@ HANDOVER_REACHES_S = (0.25, 2.0)  # at a handover, which the separated sounds pl
 SETTLED_RANGE = (0.8, 1)  # of one speaker's share of the time within such a reach
 SOLO_REACHES_S = (0.15, 5.0)  # for a brief overlap, and a lasting one
 SOLO_RANGE = (0.5, 0.75)  # of its probability: a frame begins to go to one speaker whole, and wholly does
-# What a block's share of solos adds to each frame's probability. Noise leaves a lone voice at about 0.5, and two who
-# talk throughout are under 0.25.
-SOLO_PRIOR = ((0.2, 0.4, 1), (-0.35, 0.35, 0.45))
+# What is added to each frame's probability, by the share of its block that is plainly overlap. Noise makes the model
+# unsure of a lone voice, but seldom sure of two. The mean would not tell that from two voices with pauses.
+PLAIN_OVERLAP = 0.03  # a probability of a solo
+SOLO_PRIOR = ((0, 0.15, 0.35), (0.45, 0.35, -0.5))
 REORDER_COST = 100  # in frames of agreement: so high that the order holds throughout an overlap
 
 
@@ -84,10 +85,11 @@ class TurnTaker:
         )
 
         # Whether they talk alone. People overlap briefly at a handover; in mid-turn, what is brief is more often creak
-        # or an echo. The more solos a recording has, the likelier one is in a doubtful frame.
+        # or an echo. The less overlap a recording has, the likelier a solo is in a doubtful frame.
         loud_solo = solo * loudness
         brief, lasting = (self.smooth(loud_solo, s) / self.smooth(loudness, s) for s in SOLO_REACHES_S)
-        belief = np.maximum(brief, lasting * mid_turn) + np.interp(loud_solo.mean(), *SOLO_PRIOR)
+        overlap_share = np.average(solo < PLAIN_OVERLAP, weights=loudness)
+        belief = np.maximum(brief, lasting * mid_turn) + np.interp(overlap_share, *SOLO_PRIOR)
         wholeness = past_handover * np.interp(belief, SOLO_RANGE, (0, 1))
         if self.hard:
             wholeness = wholeness.round()

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch.nn.utils.rnn import pack_sequence
 
 from minispeech.models import dcnet
+from minispeech.optim import make_optimizer
 
 close = torch.testing.assert_close
 
@@ -159,20 +160,35 @@ def test_the_gain_loss_is_least_at_the_share_of_speech_and_hears_faint_bins():
     assert faint_lost / loud_lost == pytest.approx(10 ** (-30 * 0.3 / 10), rel=0.1)
 
 
-def test_the_voiceprint_loss_is_infonce_over_the_parts_that_are_heard_and_those_remembered():
+def test_the_voiceprint_loss_is_infonce_over_the_parts_that_are_heard():
     prints = torch.randn(3, 6, 4)
     prints[2, 4:] = 0  # the last part of the last source
     parts = F.normalize(prints.view(9, 2, 4).sum(1)[:8], dim=1)
-    earlier = F.normalize(torch.randn(12, 4))
     terms = []
     for one, partner in itertools.permutations(range(8), 2):
         if one // 3 == partner // 3:
             candidates = [partner, *(other for other in range(8) if other // 3 != one // 3)]
-            terms.append(-(10 * torch.cat([parts[candidates], earlier]) @ parts[one]).log_softmax(0)[0])
-    memory = earlier.clone()
-    close(dcnet.voiceprint_loss(prints, memory), torch.stack(terms).mean())
-    close(memory, torch.cat([parts, torch.zeros(1, 4), earlier[:3]]))
-    assert dcnet.voiceprint_loss(0 * prints, memory) == 0
+            terms.append(-(10 * parts[candidates] @ parts[one]).log_softmax(0)[0])
+    close(dcnet.voiceprint_loss(prints), torch.stack(terms).mean())
+    assert dcnet.voiceprint_loss(0 * prints) == 0
+
+
+def test_new_voiceprints_learn_to_tell_voices_apart_at_the_recipes_rate():
+    torch.manual_seed(0)
+    timbres = torch.randn(200, 1, 24).exp()
+    model = dcnet.Voiceprints(24, 32)
+    optimizer = make_optimizer(model, "soap", 5e-3)
+
+    def prints(voices):
+        return model(timbres[voices] * torch.randn(len(voices), 12, 24).exp())
+
+    for _ in range(150):
+        optimizer.zero_grad()
+        dcnet.voiceprint_loss(prints(torch.randperm(200)[:12])).backward()
+        optimizer.step()
+    first, second = (F.normalize(prints(torch.arange(20)).sum(1)) for _ in range(2))
+    cosines = first @ second.T
+    assert cosines.diag().mean() > 0.8 and cosines.mean() < 0.3
 
 
 def test_a_lone_source_is_heard_as_in_use_and_two_share_the_speech():

@@ -139,3 +139,12 @@ def test_like_voices_are_two_people_if_they_take_turns_and_one_if_they_change_on
     owners = np.array(TurnTaker(384, 40, hard=False).find_owners(prints, 2, speech_share=1))
     expected = truth * (n_people - 1)
     assert max(np.mean(owners == expected), np.mean(owners != expected)) > 0.98
+
+
+def test_two_who_overlap_stay_apart_though_each_pauses_and_their_voiceprints_are_alike():
+    is_solo = np.arange(160) % 80 < 36  # 45% of four seconds, which is as much as noise may leave of a lone voice
+    sources = np.stack([np.ones(160), 1 - is_solo])
+    solo = np.where(is_solo, 0.99, 0.01)
+    piece = Piece(sources, sources[..., None], sources, solo, np.ones((2, 160)), sources.sum(0))
+    (taken,) = TurnTaker(hop=1, frames_per_s=40, hard=False)([piece])
+    np.testing.assert_allclose(taken.outputs, sources, atol=0.01)

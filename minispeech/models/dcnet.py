@@ -437,13 +437,9 @@ class Voiceprints(nn.Module):
     DILATIONS = (1, 2, 4)
     LEVEL_REACH = 16  # frames on each side, whose mean power is the level that a frame is heard against
     FLOOR = 1e-4  # of that power
-    MEMORY = 768  # voiceprints of earlier batches, for `voiceprint_loss`
-
-    memory: Tensor
 
     def __init__(self, n_bins: int, width: int) -> None:
         super().__init__()
-        self.register_buffer("memory", torch.zeros(self.MEMORY, self.DIM))
         self.input = nn.Conv1d(n_bins, width, 1)
         self.convs = nn.ModuleList(nn.Conv1d(width, width, 3, padding=d, dilation=d) for d in self.DILATIONS)
         self.output = nn.Conv1d(width, self.DIM, 1)
@@ -586,13 +582,11 @@ def heard_energy(mixture: Tensor, sources: Tensor, gains: Tensor | None) -> Tens
     return (shares * speech_magnitude(mixture, gains)[:, None].square()).flatten(0, 1)
 
 
-def voiceprint_loss(
-    prints: Tensor, memory: Tensor, n_parts: int = 3, sharpness: float = 10.0, heard_share: float = 0.2
-) -> Tensor:
+def voiceprint_loss(prints: Tensor, n_parts: int = 3, sharpness: float = 10.0, heard_share: float = 0.2) -> Tensor:
     """InfoNCE on `Voiceprints` (sources, T, DIM): each part of a source must pick out its others.
 
-    It needs no speaker labels. Parts that are nearly silent are left out. A batch seldom holds two voices that are
-    alike, so earlier parts are rivals too (Wang et al. 2020). They are in `memory` (parts, DIM), which this updates.
+    It needs no speaker labels. Parts that are nearly silent are left out. The rivals are the batch's own: against a
+    memory of earlier batches, a new network learns to move all voices together, away from where they were.
     """
     sums = torch.stack([part.sum(1) for part in prints.tensor_split(n_parts, 1)], 1).flatten(0, 1)  # (parts, DIM)
     lengths = sums.detach().norm(dim=1)
@@ -605,9 +599,6 @@ def voiceprint_loss(
     parts = F.normalize(sums, dim=1)
     logits = sharpness * parts @ parts.T
     rivals = logits.where(is_rival, -2 * sharpness).logsumexp(1, keepdim=True)  # finite, if there is none
-    earlier = memory.clone()
-    rivals = rivals.logaddexp((sharpness * parts @ earlier.T).logsumexp(1, keepdim=True))
-    memory.copy_(torch.cat([parts.detach() * is_heard[:, None], earlier])[: len(memory)])
     return (F.softplus(rivals - logits) * is_partner).sum() / is_partner.sum().clamp(min=1)
 
 
