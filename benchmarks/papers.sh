@@ -11,7 +11,8 @@ voices="--language en-us --features 16k --batch-frames 1800 --optimizer soap --b
 
 case $method in
 cpc)
-    set -- train_cpc.py --data "$data/librispeech/train" $short --lr 0.001 --set channels=256 c_dim=128 decay=0.99 "$@" ;;
+    set -- train_cpc.py --data "$data/librispeech/train" $short --lr 0.001 --batch-speakers 2 \
+        --validate-every 2000 --set channels=256 c_dim=128 decay=0.99 "$@" ;;
 dcnet)
     set -- train_dcnet.py --data "$data/librispeech/train" "$data/voices/train" $short --optimizer adam --lr 0.002 \
         --batch-size 8 --seconds 0.84 --set hidden=200 dropout=0 "$@" ;;

@@ -31,8 +31,8 @@ SOLO_REACHES_S = (0.15, 5.0)  # for a brief overlap, and a lasting one
 SOLO_RANGE = (0.5, 0.75)  # of its probability: a frame begins to go to one speaker whole, and wholly does
 # What is added to each frame's probability, by the share of its block that is plainly overlap. Noise makes the model
 # unsure of a lone voice, but seldom sure of two. The mean would not tell that from two voices with pauses.
-PLAIN_OVERLAP = 0.03  # a probability of a solo
-SOLO_PRIOR = ((0, 0.15, 0.35), (0.45, 0.35, -0.5))
+PLAIN_OVERLAP = 0.1  # a probability of a solo
+SOLO_PRIOR = ((0, 0.2, 0.4), (0.45, 0.35, -0.5))
 REORDER_COST = 100  # in frames of agreement: so high that the order holds throughout an overlap
 
 

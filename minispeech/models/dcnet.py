@@ -194,7 +194,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "activation": "none",
         "residual": True,
         "pitches": 64,
-        "print_width": 96,
+        "bin_channels": 8,
+        "print_width": 48,
     },
     "paper": {},
 }
