@@ -59,7 +59,7 @@ RECIPES: flags.Recipes = {
 SPECTRA = {"small": Spectra(n_fft=384, hop=192, normalise=True, knee_hz=1200), "paper": Spectra()}
 PASSES = {"small": 2, "paper": 1}  # that `separate` averages; frames that lie far apart gain from a second
 DEPARTURES = {
-    "small": "a small BLSTM in a pitch grid, longer frames, a loss through k-means, turns, voiceprints, and SOAP",
+    "small": "a small BLSTM amid convolutions, longer frames, a loss through k-means, turns, voiceprints, and SOAP",
     "paper": "bins are not weighted by the size of their class, and k-means gives soft masks",
 }
 SILENCE_DB = 40.0
