@@ -105,7 +105,7 @@ def validate(trainer: Trainer, encoder: Encoder, criterion: CPCLoss, valid_set: 
     n_codes = len(encoder.quantizer.embedding)
     reachable = min(n_codes, uses.sum().item() / 10)  # a small validation set cannot use them all
     if trainer.progress > 0.1 and used < COLLAPSED_SHARE * reachable:
-        remedy = "in a short run give --set decay=0.98; otherwise lower --lr, or check the audio"
+        remedy = "lower --lr, or check the audio; a short run of the paper preset needs --set decay=0.98"
         trainer.say(f"warning: the codebook is collapsing (perplexity {used:.0f} of {n_codes}); {remedy}")
     return {**trainer.mean(rows), "perplexity": used, "codes_in_use": float(len(uses))}
 

@@ -42,6 +42,7 @@ DEPARTURES = {
 }
 # Of a base's units, by whether recordings are few. Few or synthetic voices would wear away what it knows of real ones.
 FROZEN_SHARES = {True: 0.7, False: 0.4}
+DROPOUT = 0.25  # of the inputs of the layers that still learn, or they would go by what only those voices have
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -71,7 +72,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         type=flags.SHARE,
         default=0.0,
         metavar="CHANCE",
-        help="of each further change of voice, tempo, onset or treble; rooms, noise and speed vary even at 0",
+        help="of each further change of voice, tempo, stress or treble; rooms, noise and speed vary even at 0",
     )
     add("--stage", **flags.SETTINGS, default=[], metavar="STAGE.RANGE=LOW,HIGH", help=stages)
     add("--rooms", type=Path, metavar="DIR", help="impulse responses, a channel a microphone (default: simulated)")
@@ -205,6 +206,9 @@ def main(argv: list[str] | None = None) -> None:
     if n_frozen:
         model.input.requires_grad_(False)
         model.units[:n_frozen].requires_grad_(False)
+    if base and train.has_few_positives:
+        for layer in (*model.units[n_frozen:], model.decision):
+            layer.register_forward_pre_hook(lambda layer, inputs: F.dropout(inputs[0], DROPOUT, layer.training))
 
     # Trainer: it resumes, or loads the base or --init. The last layer's rows are named, so known words are kept.
     own = train.own() + held.own()

@@ -270,11 +270,15 @@ def test_hard_negatives_fill_a_tenth_of_the_scenes_as_filler_whatever_their_fold
     assert 18 < tones < 45 and not held.hard_negatives
 
 
-def test_a_weak_onset_leaves_the_rest_of_the_word():
-    for seed in range(6):
-        wave, _ = word = np.array([np.ones(12000), np.pad(np.ones(10000), 1000)])
-        batches.weaken_onset(word, seeded(seed))
-        assert wave[:1000].max() < 0.11 and (wave[4000:] == 1).all()
+def test_stress_changes_the_loudness_of_a_word_only_in_augmented_training(source):
+    def loudness(**changes):
+        wave, labels = replace(source, **changes)._word((1, 1), seeded(0))
+        return np.array([wave[labels == state].std() for state in range(1, 5)])
+
+    plain = loudness(augment=0)
+    assert loudness(augment=1, training=False) == pytest.approx(loudness(augment=0, training=False))
+    gains_db = 20 * np.log10(loudness(augment=1) / plain)
+    assert np.ptp(gains_db) > 2 and -20 < gains_db.min() < gains_db.max() < 3
 
 
 # Thresholds

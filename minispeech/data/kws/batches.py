@@ -257,6 +257,9 @@ IN_VALIDATION = {"keyword": 15, "speech": 82, "nothing": 3}
 HARD_NEGATIVE_CHANCE = 0.1  # before any of those
 RECORDED_CHANCES = {True: 0.35, False: 0.85}  # that a keyword is not synthetic; by whether positives are few
 SPOKEN_MISS_CHANCE = 0.5  # for a near miss; the others are cut from a keyword
+CUT_MISSES = {"start": 1, "end": 1, "reversed": 1, "swapped": 1}
+CUT_MISSES_WITH_SPEECH = {"patched": 2, "middle": 4}
+STRESS_DB = (-20, 3)  # at each edge of a state: people stress other syllables than the voices do, and swallow some
 RUN_ON_CHANCE = 0.25  # on each side of a word: it loses its pause
 SPEECH_BESIDE_CHANCE = 0.6  # on each side of a word
 SPEECH_BESIDE_DB = (-6, 3)
@@ -315,10 +318,7 @@ class KeywordBatches(Scenes):
     def _say(self, scene: np.ndarray, kind: str, speeds: Range, rng: Generator) -> None:
         """Put a keyword or a near miss in the scene if it fits, and perhaps more on each side of it."""
         word = self._word(speeds, rng)
-        is_augmented = self.training and rng.random() < self.augment
         if kind == "keyword":
-            if is_augmented:
-                weaken_onset(word, rng)
             runs_in, runs_on = rng.random(2) < self.training * RUN_ON_CHANCE
             start, *_, end = percents(word[1])
             word = word[:, start * runs_in : end if runs_on else None]
@@ -327,7 +327,7 @@ class KeywordBatches(Scenes):
             wave = excerpt(self.sounds.near_misses, SCENE, speeds, rng)
             word = np.stack([wave, np.full_like(wave, UNLABELLED)])
         else:
-            word = self._near_miss(word, is_augmented, speeds, rng)
+            word = self._near_miss(word, speeds, rng)
 
         alone_chance = 2 / len(self.sounds.positives)  # the more keywords there are to learn, the more share a scene
         for side in place(word, scene, rng):
@@ -345,6 +345,8 @@ class KeywordBatches(Scenes):
         edges = np.interp(range(self.n_states + 1), np.linspace(0, self.n_states, len(marks)), marks)
         edges = (edges * len(wave) / len(dry)).astype(int)
         edges[-1] = min(max(edges[-1], edges[-2] + LAST_STATE_SAMPLES), len(wave))
+        if self.training and rng.random() < self.augment:
+            wave *= np.interp(np.arange(len(wave)), edges, random_gain(STRESS_DB, rng, edges.shape))
         classes = [FILLER, *state_classes(keyword, self.n_states), FILLER]
         labels = np.repeat(classes, np.diff([0, *edges, len(wave)]))
         return np.stack([wave, labels], dtype=np.float32)
@@ -359,14 +361,10 @@ class KeywordBatches(Scenes):
         start = marks[0] - MARGIN
         return clips[index][start : marks[-1] + MARGIN, 0], marks - start
 
-    def _near_miss(self, word: np.ndarray, is_augmented: bool, speeds: Range, rng: Generator) -> np.ndarray:
+    def _near_miss(self, word: np.ndarray, speeds: Range, rng: Generator) -> np.ndarray:
         """Make of a word one that must not fire. A state keeps its class only after all those before it."""
         speech = self.sounds.speech
-        weights = {
-            "start": 1, "end": 1, "reversed": 1, "swapped": 1, "start twice": is_augmented, "end twice": is_augmented,
-            "patched": 2 if speech else 0, "middle": 4 if speech else 0,
-        }  # fmt: skip
-        kind = choose(weights, rng)
+        kind = choose(CUT_MISSES | CUT_MISSES_WITH_SPEECH if speech else CUT_MISSES, rng)
         wave, labels = word
         start, *_, end = at = percents(labels)
         last_state_start = labels.argmax()  # it has the highest class
@@ -387,30 +385,14 @@ class KeywordBatches(Scenes):
 
         cut = min(at[rng.integers(35, 65)], last_state_start)
         labels[0 if kind == "reversed" else cut :] = FILLER
-        head, tail = word[:, start:cut], word[:, cut:end]
-        parts = {
-            "start": [word[:, :cut]], "end": [word[:, cut:]], "reversed": [np.fliplr(word)],
-            "swapped": [tail, head], "start twice": [head, head], "end twice": [tail, tail],
-        }  # fmt: skip
-        return np.hstack(parts[kind])
+        swapped = np.hstack([word[:, cut:end], word[:, start:cut]])
+        return {"start": word[:, :cut], "end": word[:, cut:], "reversed": np.fliplr(word), "swapped": swapped}[kind]
 
 
 def percents(labels: np.ndarray) -> np.ndarray:
     """The sample at each percent of a word, from 0 to 100."""
     inside = np.flatnonzero(labels != FILLER)
     return np.linspace(inside.min(), inside.max(), 101, dtype=int)
-
-
-def weaken_onset(word: np.ndarray, rng: Generator) -> None:
-    """Fade the first syllable in from 20 dB down, as in hurried speech, or cut its start off, as a noise gate does."""
-    wave, labels = word
-    at = percents(labels)
-    if rng.random() < 0.5:
-        start, end = at[0], at[rng.integers(10, 30)]
-        wave[:start] *= 0.1
-        wave[start:end] *= 0.1 ** np.linspace(1, 0, end - start)
-    else:
-        wave[: at[rng.integers(12)]] = 0
 
 
 # Sentences, for a base
