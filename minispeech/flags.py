@@ -225,6 +225,7 @@ def _show_default(action: argparse.Action, recipes: Recipes) -> None:
         if name != "init" or action.dest in recipe
     }
     shown = set(usual.values())
-    if action.help and "(default" not in action.help and not shown <= {"None", argparse.SUPPRESS}:
+    text = (action.help or "").removesuffix(" (default: %(default)s)")  # which Python 3.10 adds to a switch's
+    if "(default" not in text and not shown <= {"None", argparse.SUPPRESS}:
         each = [f"{value} for {name}" for name, value in usual.items()]
-        action.help += f" (default: {', '.join(each if len(shown) > 1 else shown)})"
+        action.help = text + f" (default: {', '.join(each if len(shown) > 1 else shown)})"

@@ -108,7 +108,7 @@ def si_sdr(estimate: np.ndarray, source: np.ndarray) -> float:
     """Scale-invariant signal-to-distortion ratio in dB (Le Roux et al. 2019)."""
     if np.ndim(source) != 1 or np.shape(estimate) != np.shape(source):
         raise InputError("give two mono waves of one length")
-    waves = np.array([estimate, source], float)
+    waves = np.stack([estimate, source], dtype=float)
     estimate, source = waves - waves.mean(1, keepdims=True)
     target = source * (estimate @ source / max(source @ source, 1e-30))  # the estimate's projection
     error = estimate - target

@@ -116,7 +116,7 @@ def _voicing(wave: np.ndarray, rate: int) -> np.ndarray:
         in_band = band * spectra
         periodicity = (autocorrelation(in_band) / of_window).amax(1)
         share = in_band.sum(1) / spectra.sum(1)  # NaN in silence, which exceeds no threshold
-        blocks.append((periodicity, share))
+        blocks.append(np.stack([periodicity, share]))
     return np.hstack(blocks)
 
 

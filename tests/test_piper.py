@@ -32,6 +32,7 @@ def synthesizer():
 
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
+    pytest.importorskip("torch", piper.OLDEST_TORCH)
     path = tmp_path_factory.mktemp("piper") / "en_US-mini-low.onnx"
     main(["export", "shipped", "--out", str(path)])
     return path
@@ -40,6 +41,13 @@ def exported(tmp_path_factory):
 @pytest.fixture(scope="module")
 def voice(exported):
     return PiperVoice.load(exported)
+
+
+def test_an_old_torch_is_named(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.6.0"))
+    with pytest.raises(SystemExit):
+        main(["export", "shipped", "--out", str(tmp_path / "voice.onnx")])
+    assert "needs torch 2.13 or later, and this is 2.6.0" in capsys.readouterr().err and not any(tmp_path.iterdir())
 
 
 def respelled(tokenizer, phonemes):
@@ -144,6 +152,7 @@ def test_other_models_and_a_file_in_the_way_are_refused(tmp_path, capsys):
 
 
 def test_a_voice_is_written_without_its_lexicon_and_the_command_exits_2(tmp_path, monkeypatch):
+    pytest.importorskip("torch", piper.OLDEST_TORCH)
     state = checkpoint.load(ROOT / "minispeech/weights/tts.pt")
     state["config"]["lexicon"] = {"nginx": "engine ex"}
     checkpoint.save(state, tmp_path / "voice.pt")

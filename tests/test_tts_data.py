@@ -51,7 +51,7 @@ def test_transcripts_without_punctuation_still_give_a_comma_to_train(clips):
 def test_mel_statistics_are_those_of_all_frames(clips):
     mels = np.concatenate([clips[index][:, :-1] for index in range(len(clips))]).astype(float)
     expected = [mels.mean(0), mels.std(0).clip(0.1), mels.min(0), mels.max(0)]
-    np.testing.assert_allclose(list(tts.mel_statistics(clips).values()), expected, atol=1e-3)
+    np.testing.assert_allclose(np.stack([*tts.mel_statistics(clips).values()]), expected, atol=1e-3)
 
 
 def test_each_speaker_has_their_own_pitch_range(tmp_path):

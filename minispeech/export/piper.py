@@ -39,6 +39,7 @@ WH_WORDS = "wˌʌt wˈʌt wˌɒt wˈɒt wˌɛn wˈɛn wˌɛɹ wˈɛɹ wˌeə wˈ
 MATCHING_PASSES = 4  # an even number can keep a sound too many, and never loses one
 LONGEST = 10_000_000  # tokens or frames
 FIRST_SPEAKER = torch.tensor([0])
+OLDEST_TORCH = "2.13"  # 2.10 cannot trace these lengths, which depend on the data
 
 
 # From Piper's phonemes to our tokens
@@ -164,6 +165,8 @@ def export(path: str | Path, out: str | Path, vocoder: str | Path = "shipped") -
         raise InputError(f"{path}: Piper sends espeak's phonemes; train with --language, and not Mandarin")
     if synthesizer.tokenizer.config()["lexicon"]:
         left_out(f"{path}: Piper does not use its lexicon; give Piper such a word as [[ phonemes ]]")
+    if torch.__version__ < OLDEST_TORCH:
+        raise InputError(f"exporting a voice needs torch {OLDEST_TORCH} or later, and this is {torch.__version__}")
 
     speakers: dict[Any, int] = {name: index for index, name in enumerate(synthesizer.speakers)}
     n_speakers = len(speakers)
