@@ -1,3 +1,3 @@
 """Train speech models from a folder of audio."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

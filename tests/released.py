@@ -45,7 +45,20 @@ LATER_COMMANDS = {  # the tasks and variants that version 0.2.0 added
     "base": "train_kws_base --optimizer adam --workers 0 --batch-size 1 --valid-batches 1 --set width=8 memory_width=4 "
     "n_units=2",
 }
-RELEASES = {"format-1": COMMANDS, "version-0.2.0": LATER_COMMANDS}  # by their folders
+FORMAT_2_COMMANDS = {  # version 0.3.0; "wake" is from text alone
+    "cpc": COMMANDS["cpc"],
+    "denoiser": LATER_COMMANDS["dcnet"].replace("--set", "--turns 0.5 --set bin_channels=2 print_width=4"),
+    "tacotron": COMMANDS["tacotron"] + " --model tacotron --optimizer adam",
+    "fastspeech": "train_tts --optimizer adam --language en-us --set width=4 hidden_width=4 encoder_layers=1 "
+    "decoder_layers=1 predictor_width=4",
+    "diffspeech": LATER_COMMANDS["diffspeech"],
+    "wake": "train_kws --keywords abracadabra --optimizer adam --workers 0 --batch-size 4 --valid-batches 2 "
+    "--init {tiny_base}",
+    "base": LATER_COMMANDS["base"] + " --language en-us",
+    "vocoder": LATER_COMMANDS["vocoder"],
+    "vc": LATER_COMMANDS["vc"],
+}
+RELEASES = {"format-1": COMMANDS, "version-0.2.0": LATER_COMMANDS, "version-0.3.0": FORMAT_2_COMMANDS}  # by folders
 
 
 def buzz(period):
@@ -65,8 +78,11 @@ def write_corpus(folder):
 
 def train(model, data, out, steps, release="format-1"):
     places = dict(data=data, base=WEIGHTS / "kws-base.pt", units=FOLDER / "format-1/cpc.pt")
+    places["tiny_base"] = FOLDER / "version-0.2.0/base.pt"
     script, *flags = (word.format(**places) for word in shlex.split(RELEASES[release][model]))
-    importlib.import_module(script).main([*flags, "--data", str(data), "--out", str(out), "--steps", str(steps)])
+    if model != "wake":
+        flags += ["--data", str(data)]
+    importlib.import_module(script).main([*flags, "--out", str(out), "--steps", str(steps)])
 
 
 def output(model, path):
@@ -76,7 +92,9 @@ def output(model, path):
         return UnitEncoder(path)(wave, 16000, unquantized=True).unquantized[::10].ravel().tolist()
     if model == "dcnet":
         return sorted(Separator(path)(wave, 16000).std(1).tolist())
-    if model == "kws":
+    if model == "denoiser":
+        return Separator(path, speakers=1)(wave, 16000).reshape(8, -1).std(1).tolist()
+    if model in ("kws", "wake"):
         return [max(event.score for event in Detector(path, thresholds=0.01)(wave))]
     if model == "base":
         network = checkpoint.build_model(DFSMN, checkpoint.load(path, "kws"), path)

@@ -11,12 +11,14 @@ import pytest
 from conftest import ROOT
 
 from minispeech import audio
+from minispeech.export.piper import OLDEST_TORCH
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "minispeech/weights/README.md"]
 PAGES += sorted(ROOT.glob("docs/*.md"))
 RELEASES = {  # each one's checkpoints, by the run folders that its programs name
     ROOT / "tests/checkpoints/format-1": dict(cpc="cpc", dcnet="dcnet", tts="diffspeech", kws="kws"),
     ROOT / "tests/checkpoints/version-0.2.0": dict(dcnet="dcnet", tts="diffspeech", kws="kws", vc="vc"),
+    ROOT / "tests/checkpoints/version-0.3.0": dict(tts="fastspeech", kws="wake"),
 }
 
 
@@ -83,6 +85,8 @@ for release in RELEASES:
 
 @pytest.mark.parametrize("page", [page for page, text in TEXTS.items() if any(commands(text))])
 def test_a_pages_commands_run(page, light_bundle, corpus, speech, tmp_path, monkeypatch, capfdbinary):
+    if page.endswith("piper"):
+        pytest.importorskip("torch", OLDEST_TORCH)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(bytes(32000))))
     for name in ("CORPUS/NAME", "TEST_CORPUS/NAME", "LJSpeech-1.1", "LibriSpeech/train-clean-100/a", "recordings"):

@@ -13,9 +13,9 @@ from minispeech import checkpoint
 from minispeech.plot import read_log
 
 
-def test_every_earlier_format_has_fixtures():
+def test_every_format_has_fixtures():
     formats = {torch.load(path, weights_only=True)["format"] for path in released.FOLDER.glob("*/*.pt")}
-    assert formats >= set(range(1, checkpoint.FORMAT))
+    assert formats >= set(range(1, checkpoint.FORMAT + 1))
 
 
 @pytest.mark.parametrize(
