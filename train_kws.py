@@ -42,7 +42,7 @@ DEPARTURES = {
 }
 # Of a base's units, by whether recordings are few. Few or synthetic voices would wear away what it knows of real ones.
 FROZEN_SHARES = {True: 0.7, False: 0.4}
-DROPOUT = 0.25  # of the inputs of the layers that still learn, or they would go by what only those voices have
+DROPOUT = 0.25  # with few recordings, so that the layers which still learn do not go by the quirks of those voices
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:

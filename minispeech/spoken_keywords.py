@@ -173,6 +173,6 @@ class Voices:
             semitones=rng.uniform(*SEMITONES), rise=rng.uniform(*RISES),
         )  # fmt: skip
         wave = self._vocoder.from_mel(speech.mels[0], check=False)
-        frames = np.searchsorted(speech.path[0], [len(before), len(before) + len(word)])
+        frames = np.searchsorted(speech.path[0].numpy(), [len(before), len(before) + len(word)])
         start, end = frames * self._vocoder.settings.hop
         return at_unit_level(np.pad(wave, MARGIN)[start : end + 2 * MARGIN])

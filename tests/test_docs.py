@@ -93,7 +93,7 @@ def test_a_pages_commands_run(page, light_bundle, corpus, speech, tmp_path, monk
         shutil.copytree(corpus / "v1", name)
     for name in ("CORPUS/b", "TEST_CORPUS/b", "LibriSpeech/train-clean-100/b", "NEW_VOICE"):
         shutil.copytree(corpus / "v2", name)
-    for name in ("ARCTIC", "LIBRISPEECH", "VOICES", "COMMANDS", "TEST_CLEAN", "COMMON_VOICE", "TEN_VOICES"):
+    for name in ("ARCTIC", "LIBRISPEECH", "VOICES", "COMMANDS", "TEST_CLEAN", "COMMON_VOICE", "TEN_VOICES", "PHRASES"):
         shutil.copytree(corpus / "v4", name)
     for name in ("ESC10", "words/computer", "words/smart mirror", "test_words/computer", "noise", "mistakes"):
         shutil.copytree(corpus / "v3/wavs", name, ignore=shutil.ignore_patterns("00[2-9].wav"))
