@@ -206,7 +206,7 @@ def main(argv: list[str] | None = None) -> None:
     if n_frozen:
         model.input.requires_grad_(False)
         model.units[:n_frozen].requires_grad_(False)
-    if base and train.has_few_positives:
+    if base and n_frozen and train.has_few_positives:
         for layer in (*model.units[n_frozen:], model.decision):
             layer.register_forward_pre_hook(lambda layer, inputs: F.dropout(inputs[0], DROPOUT, layer.training))
 

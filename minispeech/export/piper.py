@@ -163,10 +163,10 @@ def export(path: str | Path, out: str | Path, vocoder: str | Path = "shipped") -
         raise InputError(f"{path}: this model speaks in a loop, which a graph cannot; train with --model fastspeech")
     if not language or language.startswith("cmn"):  # Piper's espeak writes two of its tones alike
         raise InputError(f"{path}: Piper sends espeak's phonemes; train with --language, and not Mandarin")
-    if synthesizer.tokenizer.config()["lexicon"]:
-        left_out(f"{path}: Piper does not use its lexicon; give Piper such a word as [[ phonemes ]]")
     if torch.__version__ < OLDEST_TORCH:
         raise InputError(f"exporting a voice needs torch {OLDEST_TORCH} or later, and this is {torch.__version__}")
+    if synthesizer.tokenizer.config()["lexicon"]:
+        left_out(f"{path}: Piper does not use its lexicon; give Piper such a word as [[ phonemes ]]")
 
     speakers: dict[Any, int] = {name: index for index, name in enumerate(synthesizer.speakers)}
     n_speakers = len(speakers)

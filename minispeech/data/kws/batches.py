@@ -385,8 +385,9 @@ class KeywordBatches(Scenes):
 
         cut = min(at[rng.integers(35, 65)], last_state_start)
         labels[0 if kind == "reversed" else cut :] = FILLER
-        swapped = np.hstack([word[:, cut:end], word[:, start:cut]])
-        return {"start": word[:, :cut], "end": word[:, cut:], "reversed": np.fliplr(word), "swapped": swapped}[kind]
+        if kind == "swapped":
+            return np.hstack([word[:, cut:end], word[:, start:cut]])
+        return {"start": word[:, :cut], "end": word[:, cut:], "reversed": np.fliplr(word)}[kind]
 
 
 def percents(labels: np.ndarray) -> np.ndarray:
