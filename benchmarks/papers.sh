@@ -6,7 +6,7 @@
 set -eu
 method=$1 data=$2 run=$3
 shift 3
-short="--decay cosine --warmup-steps 100 --validate-every 500"
+short="--decay cosine --warmup-steps 100 --validate-every 500"  # a later flag wins
 voices="--language en-us --features 16k --batch-frames 1800 --optimizer soap --beta2 0.98 --lr 0.002"
 
 case $method in

@@ -47,7 +47,8 @@ LATER_COMMANDS = {  # the tasks and variants that version 0.2.0 added
 }
 FORMAT_2_COMMANDS = {  # version 0.3.0; "wake" is from text alone
     "cpc": COMMANDS["cpc"],
-    "denoiser": LATER_COMMANDS["dcnet"].replace("--set", "--turns 0.5 --set bin_channels=2 print_width=4"),
+    "denoiser": "train_dcnet --optimizer adam --seconds 0.5 --rate 16000 --noise {data}/low --reverb 0.5 --turns 0.5 "
+    "--set bin_channels=2 print_width=4 hidden=2 embedding_dim=3 pitches=4 pitch_channels=2",
     "tacotron": COMMANDS["tacotron"] + " --model tacotron --optimizer adam",
     "fastspeech": "train_tts --optimizer adam --language en-us --set width=4 hidden_width=4 encoder_layers=1 "
     "decoder_layers=1 predictor_width=4",

@@ -4,6 +4,7 @@ import difflib
 
 import numpy as np
 import pytest
+from conftest import same_weights
 
 import train_kws
 from minispeech import audio, checkpoint, spoken_keywords
@@ -138,6 +139,15 @@ def test_a_run_from_text_says_what_it_rests_on_and_resumes(tmp_path, capsys):
     assert Detector(tmp_path / "run/best.pt").keywords == ["hey Siobhan", "computer"]
     run(tmp_path / "run", "--steps", 2)
     assert checkpoint.load(tmp_path / "run/last.pt")["step"] == 2
+
+
+@pytest.mark.parametrize("flags, drops_out", [([], True), (["--freeze", 0], False)])
+def test_only_a_run_that_freezes_layers_has_dropout(tmp_path, monkeypatch, flags, drops_out):
+    flags = ["--keywords", "computer", "--steps", 2, "--optimizer", "adam", *flags]
+    run(tmp_path / "default", *flags)
+    monkeypatch.setattr(train_kws, "DROPOUT", 0)
+    run(tmp_path / "none", *flags)
+    assert same_weights(tmp_path / "default/last.pt", tmp_path / "none/last.pt") != drops_out
 
 
 def test_only_a_run_with_neither_text_nor_data_is_a_demo(tmp_path, monkeypatch):
