@@ -206,9 +206,9 @@ def main(argv: list[str] | None = None) -> None:
     if n_frozen:
         model.input.requires_grad_(False)
         model.units[:n_frozen].requires_grad_(False)
-    if base and n_frozen and train.has_few_positives:
-        for layer in (*model.units[n_frozen:], model.decision):
-            layer.register_forward_pre_hook(lambda layer, inputs: F.dropout(inputs[0], DROPOUT, layer.training))
+        if base and train.has_few_positives:
+            for layer in (*model.units[n_frozen:], model.decision):
+                layer.register_forward_pre_hook(lambda layer, inputs: F.dropout(inputs[0], DROPOUT, layer.training))
 
     # Trainer: it resumes, or loads the base or --init. The last layer's rows are named, so known words are kept.
     own = train.own() + held.own()

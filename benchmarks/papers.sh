@@ -6,8 +6,8 @@
 set -eu
 method=$1 data=$2 run=$3
 shift 3
-short="--decay cosine --warmup-steps 100 --validate-every 500"  # a later flag wins
-voices="--language en-us --features 16k --batch-frames 1800 --optimizer soap --beta2 0.98 --lr 0.002"
+short="--decay cosine --warmup-steps 100"
+voices="--language en-us --features 16k --batch-frames 1800 --optimizer soap --beta2 0.98 --lr 0.002 --validate-every 500"
 
 case $method in
 cpc)
@@ -15,7 +15,7 @@ cpc)
         --validate-every 2000 --set channels=256 c_dim=128 decay=0.99 "$@" ;;
 dcnet)
     set -- train_dcnet.py --data "$data/librispeech/train" "$data/voices/train" $short --optimizer adam --lr 0.002 \
-        --batch-size 8 --seconds 0.84 --set hidden=200 dropout=0 "$@" ;;
+        --validate-every 500 --batch-size 8 --seconds 0.84 --set hidden=200 dropout=0 "$@" ;;
 tacotron)
     set -- train_tts.py --model tacotron --data "$data/arctic/train" $short $voices --set r=3 embedding_width=192 \
         encoder_width=192 speaker_width=16 prenet_width=128 decoder_width=256 attention_width=64 postnet_width=128 \

@@ -45,7 +45,8 @@ LATER_COMMANDS = {  # the tasks and variants that version 0.2.0 added
     "base": "train_kws_base --optimizer adam --workers 0 --batch-size 1 --valid-batches 1 --set width=8 memory_width=4 "
     "n_units=2",
 }
-FORMAT_2_COMMANDS = {  # version 0.3.0; "wake" is from text alone
+TYPED_KEYWORD = "abracadabra"  # it is learnt from text alone, so its command gets no --data
+FORMAT_2_COMMANDS = {  # version 0.3.0
     "cpc": COMMANDS["cpc"],
     "denoiser": "train_dcnet --optimizer adam --seconds 0.5 --rate 16000 --noise {data}/low --reverb 0.5 --turns 0.5 "
     "--set bin_channels=2 print_width=4 hidden=2 embedding_dim=3 pitches=4 pitch_channels=2",
@@ -53,7 +54,7 @@ FORMAT_2_COMMANDS = {  # version 0.3.0; "wake" is from text alone
     "fastspeech": "train_tts --optimizer adam --language en-us --set width=4 hidden_width=4 encoder_layers=1 "
     "decoder_layers=1 predictor_width=4",
     "diffspeech": LATER_COMMANDS["diffspeech"],
-    "wake": "train_kws --keywords abracadabra --optimizer adam --workers 0 --batch-size 4 --valid-batches 2 "
+    "wake": f"train_kws --keywords {TYPED_KEYWORD} --optimizer adam --workers 0 --batch-size 4 --valid-batches 2 "
     "--init {tiny_base}",
     "base": LATER_COMMANDS["base"] + " --language en-us",
     "vocoder": LATER_COMMANDS["vocoder"],
@@ -81,7 +82,7 @@ def train(model, data, out, steps, release="format-1"):
     places = dict(data=data, base=WEIGHTS / "kws-base.pt", units=FOLDER / "format-1/cpc.pt")
     places["tiny_base"] = FOLDER / "version-0.2.0/base.pt"
     script, *flags = (word.format(**places) for word in shlex.split(RELEASES[release][model]))
-    if model != "wake":
+    if TYPED_KEYWORD not in flags:
         flags += ["--data", str(data)]
     importlib.import_module(script).main([*flags, "--out", str(out), "--steps", str(steps)])
 

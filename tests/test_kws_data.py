@@ -204,8 +204,9 @@ def test_a_keyword_may_run_straight_into_other_speech(source, monkeypatch):
         for seed in range(20):
             track, labels = scene = np.zeros((2, batches.SCENE), np.float32)
             source._say(scene, "keyword", (1, 1), seeded(seed))
-            levels.append(track[np.flatnonzero(labels)[-1] :][800:1600].std())
-        return np.nanpercentile(levels, 80)
+            if len(after := track[np.flatnonzero(labels)[-1] :][800:1600]):  # unless the scene ends there
+                levels.append(after.std())
+        return np.percentile(levels, 80)
 
     assert pauses(0) < 0.05 and pauses(1) > 0.2
 
