@@ -1,4 +1,5 @@
 import inspect
+import re
 import shutil
 import subprocess
 import sys
@@ -18,6 +19,12 @@ def test_a_model_file_runs_its_example_alone(name, tmp_path):
     code = f"import sys; sys.modules['minispeech'] = None; import doctest, {name}; print(*doctest.testmod({name}))"
     result = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=True)
     assert result.stdout.split()[0] == "0" and int(result.stdout.split()[1]) >= 4, result.stdout
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("minispeech/models/[!_]*.py")), ids=lambda path: path.stem)
+def test_a_model_file_imports_only_torch_and_the_standard_library(path):
+    imported = set(re.findall(r"^\s*(?:import (\w+)|from (\w*)[\w.]* import )", path.read_text("utf-8"), re.MULTILINE))
+    assert {plain or source for plain, source in imported} - sys.stdlib_module_names == {"torch"}
 
 
 def test_paper_presets_have_upstreams_parameter_counts():

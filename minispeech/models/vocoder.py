@@ -26,7 +26,6 @@ import math
 from functools import partial, reduce
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -80,8 +79,10 @@ def mel_band_edges(n_mels: int, low_hz: float, high_hz: float) -> Tensor:
 
 def triangles(peaks_hz: Tensor, bins_hz: Tensor) -> Tensor:
     """(peaks, F): the weights that interpolate linearly from peaks to bins. The first and last hold beyond the ends."""
-    rows = [np.interp(bins_hz, peaks_hz, one_hot) for one_hot in np.eye(len(peaks_hz))]
-    return torch.tensor(np.stack(rows), dtype=torch.float32)
+    passed = (bins_hz[:, None] - peaks_hz[:-1]) / peaks_hz.diff()  # (F, peaks - 1): how much of each gap lies below
+    passed = F.pad(passed.clamp(0, 1), (1, 0), value=1)  # all that comes before the first peak lies below
+    passed = F.pad(passed, (0, 1))  # and none of what comes after the last
+    return -passed.diff().T
 
 
 def minimum_phase(log_gains: Tensor) -> Tensor:
