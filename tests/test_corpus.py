@@ -398,6 +398,12 @@ def test_speakers_whose_names_look_like_splits_are_speakers(tmp_path, names):
     assert speakers_and_splits(tmp_path / "split", inside) == [(name, "train") for name in names.split()]
 
 
+@pytest.mark.parametrize("other, n_notes", [("ann", 1), ("wavs", 1), ("dev", 0), ("train", 0)])
+def test_a_test_folder_that_is_no_split_is_named(tmp_path, other, n_notes):
+    corpus = read_corpus(build(tmp_path, [f"{other}/1.wav", "test-clean/1.wav"]))
+    assert [note.partition(";")[0] for note in corpus.notes] == ["the folder test-clean is no split"] * n_notes
+
+
 @pytest.mark.parametrize(
     "files, expected",
     [

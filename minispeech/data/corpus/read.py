@@ -213,19 +213,24 @@ def _read_tacotron_dump(folder: Path, corpus: Corpus) -> Iterator[Utterance]:
 # What the folders' names tell
 
 
-def _splits_among(names: Sequence[str], has_mixtures: bool) -> dict[str, str]:
+def _splits_among(names: Sequence[str], has_mixtures: bool, corpus: Corpus) -> dict[str, str]:
     """The split of each folder at one depth. A lone `test` may be a keyword, and `tr` or `tt` a speaker's initials."""
     known = ALL_SPLIT_WORDS if has_mixtures or set(names) == {"tr", "cv", "tt"} else SPLIT_WORDS
     splits = {name: split_of(name, known) for name in names}
     kinds = set(splits.values())
-    return splits if "train" in kinds or kinds == {"valid", "test"} else {}
+    if "train" in kinds or kinds == {"valid", "test"}:
+        return splits
+    corpus.notes += [
+        f"the folder {name} is no split; for that, a folder train must lie beside it" for name in splits if splits[name]
+    ]
+    return {}
 
 
 def _with_folder_names(found: list[Utterance], corpus: Corpus) -> list[Utterance]:
     """Where no list says, folders name the split, and the first that tells recordings apart the speaker or word."""
     has_mixtures = any(u.sources for u in found)
     chains = {folder: folder.split("/") for folder in {dirname(u.name) for u in found}}
-    levels = [_splits_among(names, has_mixtures) for names in zip_longest(*chains.values(), fillvalue="")]
+    levels = [_splits_among(names, has_mixtures, corpus) for names in zip_longest(*chains.values(), fillvalue="")]
     split: dict[str, str] = defaultdict(str)  # of each folder
     telling = defaultdict(list)  # the parts of its path that may name a speaker or a word
     for folder, chain in chains.items():
@@ -284,7 +289,7 @@ def read_corpora(paths: Sequence[str | Path]) -> Corpus:
     name unless another corpus has it too, and is then `vctk/SPEAKER`. Recordings with no speaker get the corpus's
     name as a stand-in. Labels do not change.
     """
-    distinct = list({os.path.realpath(path): path for path in paths}.values())
+    distinct = {os.path.realpath(path): path for path in paths}.values()
     parts = list(map(read_corpus, distinct))
     if len(parts) == 1:
         return parts[0]
@@ -304,7 +309,7 @@ def read_corpora(paths: Sequence[str | Path]) -> Corpus:
     return whole
 
 
-def _short_names(paths: Sequence[str | Path]) -> Iterator[str]:
+def _short_names(paths: Iterable[str | Path]) -> Iterator[str]:
     """The least of each path that tells it from the others: `a/vctk/train` and `a/ljs/train` are `vctk` and `ljs`."""
     places = [re.sub(r"[/\\](metadata|manifest)\.\w+$", "", os.path.abspath(path)) for path in paths]
     chains = [nfc(place).split(os.sep)[::-1] for place in places]
