@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -11,12 +12,14 @@ from pathlib import Path
 
 
 def first_step(data: Path, out: Path, cache: Path) -> dict[str, float]:
-    """Seconds to the first update, and memory that is not mapped from files after the fiftieth."""
+    """The hours that were read, seconds to the first update, and memory not mapped from files after the fiftieth."""
     flags = ["--data", data, "--out", out, "--cache", cache, "--log-every", "1"]
     started, result = time.monotonic(), {}
     with subprocess.Popen([sys.executable, "train_cpc.py", *map(str, flags)], stderr=subprocess.PIPE) as process:
         assert process.stderr is not None
         for line in process.stderr:
+            if summary := re.search(rb"files, ([\d.]+) h,", line):
+                result["hours"] = float(summary[1])
             if line.startswith(b"train step 1 "):
                 result["first_step_s"] = round(time.monotonic() - started, 1)
             if line.startswith(b"train step 50 "):
@@ -32,9 +35,9 @@ def main() -> None:
     args = parser.parse_args()
     for copies in (1, 10):
         with tempfile.TemporaryDirectory() as scratch:
-            (data := Path(scratch, "data")).mkdir()
-            for index in range(copies):
-                (data / str(index)).symlink_to(args.corpus.resolve())
+            data = Path(scratch, "data")
+            for index in range(copies):  # not links, since a recording that is met twice is used once
+                shutil.copytree(args.corpus, data / str(index))
             runs = {start: first_step(data, Path(scratch, start), Path(scratch, "cache")) for start in ("cold", "warm")}
             print(json.dumps({"copies": copies, **runs}), flush=True)
 
