@@ -52,7 +52,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--keywords", nargs="+", metavar="WORD", help="as text; in --data, folders of these names hold them")
     add("--language", default="en-us", metavar="CODE", help="espeak-ng's, in which to read the keywords")
     add("--lexicon", type=Path, metavar="FILE", help="words, each with its respelling or /IPA/")
-    add("--negatives", **corpora, help="speech without the keywords (default: bundled, and added to under an hour)")
+    add("--negatives", **corpora, help="speech without the keywords; under an hour is topped up (default: bundled)")
     add("--noise", **corpora, help="recordings of noise (default: bundled)")
     add("--false-alarms", type=flags.number(float, 1e-9, 1e6), default=1.0, help="an hour; sets the thresholds")
 
@@ -61,7 +61,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--hard-negatives", **corpora, help="false alarms from spot --save, for a tenth of the scenes (default: none)")
     add("--synthetic", **flags.SWITCH, default=True, help="with a base, the shipped voices say the keywords too")
     add("--from-scratch", action="store_true", help="start from random weights, not from the shipped base")
-    add("--freeze", type=flags.WHOLE, metavar="UNITS", help="the first ones (default: most of a base's)")
+    add("--freeze", type=flags.WHOLE, metavar="UNITS", help="the first ones (default: a share of a base's)")
     add("--states", type=flags.number(int, 2), default=4, help="ordered states in each keyword")
     add("--detection-weight", type=flags.SIZE, default=0.0, help="of the loss on each scene's best score")
     add("--batch-size", type=flags.COUNT, help="scenes of 3 s in a batch")

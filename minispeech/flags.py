@@ -83,7 +83,7 @@ def parser(description: str | None, monitor: str) -> argparse.ArgumentParser:
     add("--data", type=Path, nargs="+", metavar="CORPUS", help="folders or lists of audio (default: the demo corpus)")
     add("--out", type=Path, metavar="RUN", help="the same command resumes (default: runs/NAME, or runs/NAME-demo)")
     add("--minutes", type=POSITIVE, help="of training (default: no limit; 1 on the demo corpus)")
-    add("--steps", type=COUNT, help="updates; the first limit reached ends the run, and this holds if none is given")
+    add("--steps", type=COUNT, help="updates; the first limit reached ends the run, and any replaces this default")
     add("--init", type=Path, metavar="CHECKPOINT", help="fine-tune these weights, or the word shipped for ours")
     add("--preset", choices=("small", "paper"), default="small", help="the sizes and the recipe")
     add("--device", type=device, default="auto", help="cpu, cuda, cuda:N or mps; auto takes CUDA if there is one")

@@ -87,11 +87,18 @@ class Run:
                 raise ValueError("a size is 0")
         return config
 
-    def optimizer(self, model: nn.Module, **changes: Any) -> torch.optim.Optimizer:
-        """The optimiser that the flags ask for. `changes` are keywords of `optim.make_optimizer`."""
+    def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
+        """The optimiser that the flags ask for."""
         args = self._args
-        options = {"lr": args.lr, "momentum": args.momentum, "beta2": args.beta2, "weight_decay": args.weight_decay}
-        return make_optimizer(model, args.optimizer, eps=args.eps, **options | changes)
+        return make_optimizer(
+            model,
+            args.optimizer,
+            lr=args.lr,
+            momentum=args.momentum,
+            beta2=args.beta2,
+            eps=args.eps,
+            weight_decay=args.weight_decay,
+        )
 
     def schedule(self, **changes: Any) -> Callable[[int, float], float]:
         """The schedule that the flags ask for. `changes` are keywords of `optim.make_schedule`."""

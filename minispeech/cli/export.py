@@ -24,7 +24,8 @@ def run(args: argparse.Namespace) -> None:
     is_voice = str(args.checkpoint) == "shipped" or pretrained.load(args.checkpoint)["task"] == "tts"
     has_keyword_flags = args.audio or args.channels > 1
     has_voice_flags = args.vocoder != "shipped"
-    if (is_voice and has_keyword_flags) or (not is_voice and has_voice_flags):
+    has_wrong_flags = has_keyword_flags if is_voice else has_voice_flags
+    if has_wrong_flags:
         raise InputError(f"{args.checkpoint}: --audio and --channels are for keywords, and --vocoder for voices")
     if is_voice:
         piper.export(args.checkpoint, out, args.vocoder)

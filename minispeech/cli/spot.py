@@ -28,15 +28,22 @@ def threshold(text: str) -> tuple[str, float]:
     return keyword, float(score)
 
 
-THRESHOLD: common.Option = dict(
-    type=threshold, action="append", metavar="[WORD=]SCORE", help="0 to 1; repeatable (default: the checkpoint's)"
-)
+THRESHOLD: common.Option = {
+    "type": threshold,
+    "action": "append",
+    "metavar": "[WORD=]SCORE",
+    "help": "0 to 1; repeatable (default: the checkpoint's)",
+}
 EVALUATE_FLAGS = {
     "--threshold": THRESHOLD,
-    "--negatives": dict(
-        type=Path, nargs="+", action="extend", metavar="CORPUS", help="keywords: audio without them (default: none)"
-    ),
-    "--det": dict(type=Path, metavar="PNG", help="keywords: draw misses against false alarms (default: no picture)"),
+    "--negatives": {
+        "type": Path,
+        "nargs": "+",
+        "action": "extend",
+        "metavar": "CORPUS",
+        "help": "keywords: audio without them (default: none)",
+    },
+    "--det": {"type": Path, "metavar": "PNG", "help": "keywords: draw misses against false alarms (default: none)"},
 }
 
 
@@ -47,7 +54,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--channels", type=flags.COUNT, default=1, help="of bare samples in the pipe (default: 1)")
     add("--best", action="store_true", help="only each input's likeliest keyword, however low (default: every event)")
     add("--save", type=Path, metavar="DIR", help="keep the audio of each event there (default: keep none)")
-    common.add_shared(parser, "checkpoint", "inputs", "--device", "--overwrite")
+    add("checkpoint", type=Path, metavar="CHECKPOINT", help="such as RUN/best.pt, from train_kws.py")
+    common.add_shared(parser, "inputs", "--device", "--overwrite")
 
 
 def run(args: argparse.Namespace) -> None:
