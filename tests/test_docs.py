@@ -81,13 +81,16 @@ TEXTS = {f"{page.parent.name}/{page.stem}": page.read_text("utf-8") for page in 
 for release in RELEASES:
     for section in (release / "documented.md").read_text("utf-8").split("\n## "):
         TEXTS[f"{release.name}/{section.split()[0]}"] = section
+# The manual and the newest release often give the same commands, which need to run only once.
+PAGE_OF_COMMANDS = {repr([*commands(text)]): page for page, text in TEXTS.items() if any(commands(text))}
 
 
-@pytest.mark.parametrize("page", [page for page, text in TEXTS.items() if any(commands(text))])
+@pytest.mark.parametrize("page", PAGE_OF_COMMANDS.values())
 def test_a_pages_commands_run(page, light_bundle, corpus, speech, tmp_path, monkeypatch, capfdbinary):
     if page.endswith("piper"):
         pytest.importorskip("torch", OLDEST_TORCH)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("train_dcnet.VALID_BATCHES", 1)
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(bytes(32000))))
     for name in ("CORPUS/NAME", "TEST_CORPUS/NAME", "LJSpeech-1.1", "LibriSpeech/train-clean-100/a", "recordings"):
         shutil.copytree(corpus / "v1", name)
